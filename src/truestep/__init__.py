@@ -1,0 +1,1 @@
+"""A PyTorch training framework that runs programs written for Lightning."""

@@ -1,0 +1,1 @@
+"""Option objects that choose the kind of device."""

@@ -1,0 +1,1 @@
+"""Capturing and restoring a run, and keeping its files safe."""

@@ -1,0 +1,1 @@
+"""Iterating over loaders, and carrying on from where they were."""

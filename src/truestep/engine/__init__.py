@@ -1,0 +1,1 @@
+"""The loops. They take what they need as arguments and never import the Trainer."""

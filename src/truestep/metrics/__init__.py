@@ -1,0 +1,1 @@
+"""Logged values: stamped with their boundary, and reduced late."""

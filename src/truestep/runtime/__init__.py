@@ -1,0 +1,1 @@
+"""Where tensors run: device, precision, random state and signals."""

@@ -1,0 +1,1 @@
+"""What is due, and when. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Option objects that choose how a run is spread over devices."""

@@ -1,0 +1,1 @@
+"""The facade: arguments in, a plan and a runtime out."""
