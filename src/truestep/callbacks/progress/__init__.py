@@ -1,0 +1,6 @@
+"""Progress bars."""
+
+from truestep.callbacks.progress.progress_bar import ProgressBar
+from truestep.callbacks.progress.tqdm_progress import TQDMProgressBar
+
+__all__ = ["ProgressBar", "TQDMProgressBar"]

@@ -1,0 +1,303 @@
+"""What the built-in bars share: following the run, and deciding when it is worth drawing."""
+
+from __future__ import annotations
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TextIO
+
+from truestep.callbacks.progress.progress_bar import ProgressBar
+from truestep.utilities.exceptions import InvalidArgument
+
+if TYPE_CHECKING:
+    from truestep import LightningModule, Trainer
+
+# The least seconds between two drawings on a terminal, two lines in a log, and two epochs' final lines in a log.
+DRAW_INTERVAL = 0.1
+LINE_INTERVAL = 30.0
+EPOCH_LINE_INTERVAL = 10.0
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """Whether a line on this stream can be drawn over, as in a terminal or a notebook."""
+    kernel = getattr(sys.modules.get("ipykernel.iostream"), "OutStream", ())
+    return isinstance(stream, kernel) or (hasattr(stream, "isatty") and stream.isatty())
+
+
+@dataclass(slots=True)
+class Sweep:
+    """One pass over one loader."""
+
+    total: int | None
+    done: int
+    began: float
+    timed: bool = False  # whether this process has seen a batch of it
+
+
+class PacedProgressBar(ProgressBar, ABC):
+    """Counts every batch, but draws by the clock: drawing is slow, and reading the metrics waits for the device.
+
+    A stage is "train", "sanity", "val", "test" or "predict". A resumed run may begin at any hook, so each hook
+    opens what an earlier one would have.
+    """
+
+    def __init__(self, refresh_rate: float, leave: bool) -> None:
+        super().__init__()
+        if not isinstance(refresh_rate, int | float) or not refresh_rate >= 0:
+            raise InvalidArgument(f"`refresh_rate` must be a positive number, or 0 for no bar, got {refresh_rate!r}.")
+        self._refresh_rate = refresh_rate
+        self._leave = leave
+        self._enabled = True
+        self._stride: float = 1  # the position moves this many batches at a time
+        self._interval = DRAW_INTERVAL
+        self._live = True  # False when the output is a log
+        self._sweeps: dict[str, Sweep] = {}
+        self._evaluation = "val"
+        self._drawn_at = self._epoch_line_at = -math.inf
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_trainer": None, "_sweeps": {}, "_current_eval_dataloader_idx": None}
+
+    @property
+    def refresh_rate(self) -> float:
+        return self._refresh_rate
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._enabled and self.refresh_rate > 0 and (self._trainer is None or self._trainer.is_global_zero)
+
+    @property
+    def is_disabled(self) -> bool:
+        return not self.is_enabled
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    # What a display provides.
+
+    @abstractmethod
+    def _open(self, stage: str) -> None:
+        """Make a bar for the stage, unless it has one."""
+
+    @abstractmethod
+    def _label(self, stage: str, description: str, total: int | None) -> None:
+        """Say what the stage's bar is about to count."""
+
+    @abstractmethod
+    def _time_from(self, stage: str, done: int) -> None:
+        """Put the bar at `done`, and measure its rate from here and now."""
+
+    @abstractmethod
+    def _move(self, stage: str, done: int) -> None:
+        """Set the position without drawing. This runs on every batch."""
+
+    @abstractmethod
+    def _draw(self, stage: str, metrics: dict[str, Any] | None) -> None:
+        """Draw the bar now. None keeps the metrics as they are."""
+
+    @abstractmethod
+    def _close(self, stage: str) -> None:
+        """Finish the stage's bar, if it has one."""
+
+    # Following the run.
+
+    def _begin(self, stage: str, description: str, total: float, done: int = 0) -> Sweep:
+        self._open(stage)
+        sweep = self._sweeps[stage] = Sweep(None if total == math.inf else int(total), done, monotonic())
+        self._label(stage, description, sweep.total)
+        self._time_from(stage, done)
+        if self._live and sweep.began - self._drawn_at >= self._interval:
+            self._show(stage, read_metrics=False)
+        return sweep
+
+    def _begin_epoch(self) -> Sweep:
+        trainer = self.trainer
+        return self._begin("train", f"Epoch {trainer.current_epoch}", self.total_train_batches, self._batches_done())
+
+    def _batches_done(self) -> int:
+        return 0
+
+    def _begin_loader(self, stage: str) -> Sweep:
+        if stage == "test":
+            name, total = self.test_description, self.total_test_batches_current_dataloader
+        elif stage == "predict":
+            name, total = self.predict_description, self.total_predict_batches_current_dataloader
+        else:
+            name = self.sanity_check_description if stage == "sanity" else self.validation_description
+            total = self.total_val_batches_current_dataloader
+        return self._begin(stage, f"{name} DataLoader {self._current_eval_dataloader_idx or 0}", total)
+
+    def _join_epoch(self) -> None:
+        if "train" not in self._sweeps and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._begin_epoch()
+
+    def _advance(self, stage: str, done: int) -> None:
+        sweep = self._sweeps.get(stage) or (self._begin_epoch() if stage == "train" else self._begin_loader(stage))
+        if not sweep.timed:
+            sweep.timed = True
+            if done > 1:  # resumed: the batches before were not this process's, and finding the place took time
+                self._time_from(stage, done)
+        sweep.done = done
+        last = done == sweep.total
+        if done % self._stride and not last:
+            return
+        self._move(stage, done)
+        # A long sweep's last batch is always drawn, since a long wait may follow. A short one's would be too many.
+        if monotonic() - (sweep.began if last and self._live else self._drawn_at) >= self._interval:
+            self._show(stage)
+
+    def _show(self, stage: str, read_metrics: bool = True) -> None:
+        if self.is_enabled:
+            if stage == "val" and self._live and "train" in self._sweeps:
+                self._draw("train", None)
+            wanted = read_metrics and stage == "train"
+            self._draw(stage, self.get_metrics(self.trainer, self.trainer.lightning_module) if wanted else None)
+        self._drawn_at = monotonic()
+
+    def _show_epoch(self, always: bool = False) -> None:
+        self._join_epoch()
+        sweep, now = self._sweeps["train"], monotonic()
+        self._move("train", sweep.done)
+        if self._live:
+            due = now - min(sweep.began, self._drawn_at) >= self._interval
+        else:
+            due = now - self._epoch_line_at >= EPOCH_LINE_INTERVAL
+        if always or due:
+            self._epoch_line_at = now
+            self._show("train")
+
+    def _finish(self, stage: str) -> None:
+        if sweep := self._sweeps.pop(stage, None):
+            self._move(stage, sweep.done)
+        self._close(stage)
+        self.reset_dataloader_idx_tracker()
+
+    def _finish_all(self) -> None:
+        for stage in ("sanity", "val", "test", "predict", "train"):
+            self._finish(stage)
+
+    def _write_to(self, stream: TextIO) -> None:
+        """Set the pace for the stream that the outermost bar is on."""
+        self._live = is_terminal(stream)
+        self._interval = DRAW_INTERVAL if self._live else LINE_INTERVAL
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._drawn_at, self._epoch_line_at = monotonic(), -math.inf
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._finish_all()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._finish_all()
+
+    def on_sanity_check_start(self, *_: Any) -> None:
+        self._open("sanity")
+
+    def on_sanity_check_end(self, *_: Any) -> None:
+        self._finish("sanity")
+
+    def on_train_start(self, *_: Any) -> None:
+        self._open("train")
+
+    def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._begin_epoch()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._advance("train", batch_idx + 1)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._show_epoch(always=self._leave and self._live)
+        if self._leave and self._live:
+            self._finish("train")
+
+    def on_train_end(self, *_: Any) -> None:
+        if "train" in self._sweeps:
+            self._show_epoch(always=True)
+        self._finish("train")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation = "sanity" if trainer.sanity_checking else "val"
+        self._join_epoch()
+        self._open(self._evaluation)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            self._evaluation = "sanity" if trainer.sanity_checking else "val"
+            self._join_epoch()
+            self._begin_loader(self._evaluation)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._advance(self._evaluation, batch_idx + 1)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        sweep = self._sweeps.get("val")
+        self._finish("sanity" if trainer.sanity_checking else "val")
+        self._join_epoch()
+        since = min(sweep.began, self._drawn_at) if sweep else self._drawn_at
+        if self._live and "train" in self._sweeps and monotonic() - since >= self._interval:
+            self._show("train")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("test")
+
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            self._begin_loader("test")
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._advance("test", batch_idx + 1)
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("test")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("predict")
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.has_dataloader_changed(dataloader_idx):
+            self._begin_loader("predict")
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._advance("predict", batch_idx + 1)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("predict")
