@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from truestep.callbacks.progress.progress_bar import ProgressBar
 from truestep.utilities.exceptions import InvalidArgument
@@ -19,12 +18,6 @@ if TYPE_CHECKING:
 DRAW_INTERVAL = 0.1
 LINE_INTERVAL = 30.0
 EPOCH_LINE_INTERVAL = 10.0
-
-
-def is_terminal(stream: TextIO) -> bool:
-    """Whether a line on this stream can be drawn over, as in a terminal or a notebook."""
-    kernel = getattr(sys.modules.get("ipykernel.iostream"), "OutStream", ())
-    return isinstance(stream, kernel) or (hasattr(stream, "isatty") and stream.isatty())
 
 
 @dataclass(slots=True)
@@ -131,7 +124,7 @@ class PacedProgressBar(ProgressBar, ABC):
         else:
             name = self.sanity_check_description if stage == "sanity" else self.validation_description
             total = self.total_val_batches_current_dataloader
-        return self._begin(stage, f"{name} DataLoader {self._current_eval_dataloader_idx or 0}", total)
+        return self._begin(stage, name, total)
 
     def _join_epoch(self) -> None:
         if "train" not in self._sweeps and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
@@ -182,10 +175,9 @@ class PacedProgressBar(ProgressBar, ABC):
         for stage in ("sanity", "val", "test", "predict", "train"):
             self._finish(stage)
 
-    def _write_to(self, stream: TextIO) -> None:
-        """Set the pace for the stream that the outermost bar is on."""
-        self._live = is_terminal(stream)
-        self._interval = DRAW_INTERVAL if self._live else LINE_INTERVAL
+    def _set_pace(self, live: bool, interval: float = 0.0) -> None:
+        self._live = live
+        self._interval = max(interval, DRAW_INTERVAL if live else LINE_INTERVAL)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)

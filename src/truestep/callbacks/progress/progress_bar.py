@@ -115,8 +115,8 @@ class ProgressBar(Callback):
 
 def get_standard_metrics(trainer: Trainer) -> dict[str, int | str]:
     """The loggers' version as `v_num`. A version that is text is cut to its last four characters."""
-    versions = list(dict.fromkeys(logger.version for logger in trainer.loggers))
-    version = versions[0] if len(versions) == 1 else "_".join(map(str, versions))
+    versions = [logger.version for logger in trainer.loggers]
+    version = versions[0] if len(versions) == 1 else "_".join(dict.fromkeys(map(str, versions)))
     if version is None or version == "":
         return {}
     return {"v_num": version[-4:] if isinstance(version, str) else version}

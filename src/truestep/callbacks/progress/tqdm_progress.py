@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from time import monotonic, time
 from typing import Any
 
-from truestep.callbacks.progress.paced import DRAW_INTERVAL, LINE_INTERVAL, PacedProgressBar, is_terminal
+from truestep.callbacks.progress.paced import DRAW_INTERVAL, LINE_INTERVAL, PacedProgressBar
 from truestep.engine.report import encodable
 from truestep.utilities.exceptions import InvalidArgument
 
@@ -17,6 +17,15 @@ if "ipykernel" in sys.modules and find_spec("ipywidgets"):
     from tqdm.auto import tqdm
 else:
     from tqdm import tqdm
+
+
+def _is_live(bar: Any) -> bool:
+    """Whether a bar's line can be drawn over, as in a terminal or a notebook."""
+    stream = getattr(bar.fp, "_wrapped", bar.fp)
+    notebook_stream = getattr(sys.modules.get("ipykernel.iostream"), "OutStream", ())
+    if hasattr(bar, "container") or isinstance(stream, notebook_stream):
+        return True
+    return not getattr(stream, "closed", False) and hasattr(stream, "isatty") and stream.isatty()
 
 
 class Tqdm(tqdm):  # type: ignore[type-arg]
@@ -37,14 +46,9 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
             return text
         return (text if "." in text or len(text) >= 5 else text + ".").ljust(5, "0")
 
-    @property
-    def live(self) -> bool:
-        """Whether the bar is drawn in place."""
-        return is_terminal(getattr(self.fp, "_wrapped", self.fp))
-
     def show(self) -> None:
         """Draw now. In a log that is a line, unless the last line said the same."""
-        if self.disable or self.live:
+        if self.disable or _is_live(self):
             self.refresh()
         elif (state := (self.desc, self.n, self.postfix)) != self._line_state:
             self._line_at, self._line_state = monotonic(), state
@@ -52,7 +56,7 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
             print(encodable(line, self.fp), file=self.fp, flush=True)
 
     def display(self, *args: Any, **kwargs: Any) -> Any:
-        if self.live:
+        if _is_live(self):
             drawn = super().display(*args, **kwargs)
             self.delay = 0  # or `close` would take it that there is nothing to clear
             return drawn
@@ -61,12 +65,12 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
         return False
 
     def clear(self, nolock: bool = False) -> None:
-        if not self.disable and self.live:
+        if not self.disable and _is_live(self):
             super().clear(nolock)
 
     def close(self) -> None:
-        if not getattr(self, "disable", True) and not self.live:
-            if self.leave and self.n:
+        if not getattr(self, "disable", True) and not _is_live(self):
+            if self.leave and self.n and not getattr(self.fp, "closed", False):
                 self.show()
             self.leave = False
         super().close()
@@ -170,11 +174,13 @@ class TQDMProgressBar(PacedProgressBar):
             bar = self._bars[_SLOT[stage]] = getattr(self, f"init_{name}_tqdm")()
         self._stride = self.refresh_rate or 1
         if not bar.disable and (stage == "train" or "train" not in self._sweeps):
-            self._write_to(getattr(bar.fp, "_wrapped", bar.fp))
+            self._set_pace(_is_live(bar))
 
     def _label(self, stage: str, description: str, total: int | None) -> None:
         bar = self._bars[_SLOT[stage]]
         bar.total = total
+        if stage != "train":
+            description += f" DataLoader {self._current_eval_dataloader_idx or 0}"
         bar.set_description(description, refresh=False)
         if hasattr(bar, "container"):  # a notebook widget learns its length only this way
             bar.reset(total)
