@@ -1,0 +1,60 @@
+"""Measuring TensorBoard's event files, and cutting them back to a measured state.
+
+TensorBoard's own `purge_step` hides rows by step number, and only in some of its readers. Sizes are exact in all.
+"""
+
+import os
+import shutil
+from collections.abc import Mapping
+
+from truestep.loggers.files import absolute, replacing, side_files
+from truestep.utilities.cloud_io import get_filesystem, is_local
+
+HPARAMS_FILE = "hparams.yaml"
+_MARK = "tfevents"  # TensorBoard reads every file with this in its name.
+
+
+def sizes(folder: str, inside: str = "") -> dict[str, int]:
+    """The size of each event file of the log, by its path within `folder`."""
+    fs, path = get_filesystem(folder), f"{folder}/{inside}"
+    fs.invalidate_cache()
+    listing = fs.ls(path, detail=True) if fs.isdir(path) else []
+    entries = {os.path.basename(entry["name"].rstrip("/")): entry for entry in listing}
+    if inside and HPARAMS_FILE in entries:  # Another logger's folder, which lies within this one.
+        return {}
+    found = {}
+    for name, entry in entries.items():
+        if entry["type"] == "directory":
+            found.update(sizes(folder, f"{inside}{name}/"))
+        elif _MARK in name:
+            found[inside + name] = entry["size"]
+    return found
+
+
+def holds(present: Mapping[str, int], recorded: Mapping[str, int]) -> bool:
+    """Whether the files are the recorded ones, grown or not. Their names hold a time, a host and a process id."""
+    return bool(recorded) and all(present.get(name, -1) >= size for name, size in recorded.items())
+
+
+def rewind(folder: str, recorded: Mapping[str, int]) -> None:
+    """Move all that was written after `recorded` to side files. Another log is left as it is."""
+    present, fs = sizes(folder), get_filesystem(folder)
+    if not holds(present, recorded):
+        return
+    for name, size in present.items():
+        if size == recorded.get(name):
+            continue
+        path = f"{folder}/{name}"
+        side = side_files(f"{os.path.dirname(path)}/{os.path.basename(path).replace(_MARK, 'dropped')}")[1]
+        if name not in recorded:
+            fs.mv(path, side)
+            continue
+        with replacing(side) as draft, fs.open(path, "rb") as file:
+            file.seek(recorded[name])
+            shutil.copyfileobj(file, draft)
+        if is_local(path):
+            os.truncate(absolute(path), recorded[name])
+        else:
+            with replacing(path) as draft, fs.open(path, "rb") as file:
+                shutil.copyfileobj(file, draft)
+                draft.truncate(recorded[name])
