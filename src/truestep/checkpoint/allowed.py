@@ -34,7 +34,6 @@ _ORDINARY: dict[str, Any] = {
         decimal: "Decimal",
         fractions: "Fraction",
         pathlib: "Path PurePath PurePosixPath PureWindowsPath",
-        torch: "contiguous_format channels_last channels_last_3d preserve_format",
         types: "SimpleNamespace",
     }.items()
     for name in names.split()
@@ -74,7 +73,7 @@ def modern_name(module: str, name: str) -> tuple[str, str]:
 
 def torch_names() -> dict[str, Any]:
     """What `torch.load(weights_only=True)` accepts, with the additions made through `add_safe_globals`."""
-    return _weights_only_unpickler._get_user_allowed_globals() | _weights_only_unpickler._get_allowed_globals()
+    return {**_weights_only_unpickler._get_user_allowed_globals(), **_weights_only_unpickler._get_allowed_globals()}
 
 
 def resolve(module: str, name: str) -> Any:

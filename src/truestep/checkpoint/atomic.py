@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from truestep.utilities.cloud_io import PathLike, get_filesystem, is_local, local_path
+from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
 
 CHUNK = 8 << 20
 _UPLOAD_PART = 16 << 20  # S3 takes 10,000 parts, so this serves files of up to 156 GiB.
@@ -179,11 +179,11 @@ def _sync_folder(folder: str) -> None:
 
 
 def _replacing_remote(path: PathLike, storage_options: dict[str, Any]) -> AbstractContextManager[Any]:
-    filesystem = get_filesystem(path, **storage_options)
+    filesystem, target = locate(path, **storage_options)
     if "https" in filesystem.protocol:
         raise OSError(errno.EROFS, "An http address can be read but not written")
     writer = _uploading if "s3" in filesystem.protocol else _writing_beside
-    return writer(filesystem, filesystem._strip_protocol(os.fspath(path)))
+    return writer(filesystem, target)
 
 
 @contextmanager

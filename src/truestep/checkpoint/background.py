@@ -77,10 +77,10 @@ class Worker:
     def submit(self, label: Any, job: Callable[[], None]) -> None:
         with self._changed:
             self.check()
-            self._jobs.append((label, job))
-            if len(self._jobs) == 1:
+            if not self._jobs:
                 # Not a daemon, so that the interpreter finishes the queue before it exits.
                 threading.Thread(target=self._run, name="truestep-checkpoint", daemon=False).start()
+            self._jobs.append((label, job))
 
     def pending(self) -> list[Any]:
         """The labels of the jobs that have not finished, oldest first."""
@@ -101,18 +101,18 @@ class Worker:
             raise error
 
     def _run(self) -> None:
-        while True:
+        more = bool(self.pending())  # Waits for the lock, under which `submit` adds the first job.
+        while more:
+            failure = None
             try:
                 self._jobs[0][1]()
             except BaseException as error:
                 log.error("Writing a checkpoint in the background failed: %s", error)  # In case nobody asks again.
-                with self._changed:
-                    self._error = error
-                    self._jobs.clear()
-                    self._changed.notify_all()
-                return
+                failure = error
             with self._changed:
                 self._jobs.popleft()
+                if failure is not None:
+                    self._error = failure
+                    self._jobs.clear()
+                more = bool(self._jobs)
                 self._changed.notify_all()
-                if not self._jobs:
-                    return

@@ -20,7 +20,7 @@ from truestep.checkpoint import atomic, trust
 from truestep.checkpoint.allowed import Refused
 from truestep.checkpoint.integrity import ZIP_MAGIC, verify_archive
 from truestep.checkpoint.unpickler import PickleModule
-from truestep.utilities.cloud_io import PathLike, get_filesystem, is_local, local_path
+from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
 from truestep.utilities.exceptions import InvalidArgument
 
 _LEGACY_MAGIC = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
@@ -118,13 +118,16 @@ def remove(path: PathLike) -> None:
         if is_local(path):
             os.unlink(local_path(path))
         else:
-            filesystem = get_filesystem(path)
-            filesystem.rm_file(filesystem._strip_protocol(os.fspath(path)))
+            filesystem, inner_path = locate(path)
+            filesystem.rm_file(inner_path)
 
 
 def exists(path: PathLike) -> bool:
     """Whether the name is taken, if only by a link that leads nowhere."""
-    return os.path.lexists(local_path(path)) if is_local(path) else bool(get_filesystem(path).exists(os.fspath(path)))
+    if is_local(path):
+        return os.path.lexists(local_path(path))
+    filesystem, inner_path = locate(path)
+    return bool(filesystem.exists(inner_path))
 
 
 @contextmanager
@@ -148,7 +151,8 @@ def _naming(action: str, path: PathLike) -> Iterator[None]:
 def _streamed(path: PathLike) -> IO[bytes]:
     if is_local(path):
         return open(local_path(path), "rb")
-    return cast(IO[bytes], get_filesystem(path).open(os.fspath(path), "rb"))
+    filesystem, inner_path = locate(path)
+    return cast(IO[bytes], filesystem.open(inner_path, "rb"))
 
 
 @contextmanager
@@ -168,7 +172,8 @@ def _opened(source: PathLike | IO[bytes]) -> Iterator[IO[bytes]]:
     else:
         with tempfile.TemporaryDirectory() as folder:
             download = os.path.join(folder, "download")
-            get_filesystem(source).get_file(os.fspath(source), download)
+            filesystem, inner_path = locate(source)
+            filesystem.get_file(inner_path, download)
             with open(download, "rb") as file:
                 yield file
 
@@ -182,7 +187,7 @@ def _read(file: IO[bytes], name: str, map_location: Any, pickle_module: PickleMo
         if start.startswith(ZIP_MAGIC):
             verify_archive(file, tensors=not lazy)
             file.seek(0)
-            archive = torch._C.PyTorchFileReader(file)
+            archive: Any = torch._C.PyTorchFileReader(file)
             if archive.has_record("constants.pkl"):
                 raise ValueError("it is a TorchScript archive")
             reader = archive

@@ -63,6 +63,8 @@ class _Unpickler(_Base):  # type: ignore[misc]
             return super().find_class(module, name)
         found = resolve(module, name)
         if found is None:
+            if not self._file.read(1):
+                raise EOFError("it ends in the middle of a name")
             raise Refused(f"{module}.{name}")
         if isinstance(found, StandIn):
             self._stand_ins.add(found)

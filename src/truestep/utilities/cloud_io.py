@@ -25,7 +25,15 @@ def local_path(path: PathLike) -> str:
 
 def get_filesystem(path: PathLike, **kwargs: Any) -> Any:
     """The fsspec filesystem that holds `path`; `kwargs` are its options."""
+    return locate(path, **kwargs)[0]
+
+
+def locate(path: PathLike, **kwargs: Any) -> tuple[Any, str]:
+    """The fsspec filesystem that holds `path`, and the path as that filesystem spells it."""
     import fsspec
 
-    # fsspec would read the "::" in a local file's name as a chain of protocols.
-    return fsspec.filesystem("file", **kwargs) if is_local(path) else fsspec.url_to_fs(os.fspath(path), **kwargs)[0]
+    if is_local(path):  # fsspec would read a "::" in the name as a chain of protocols.
+        return fsspec.filesystem("file", **kwargs), local_path(path)
+    filesystem, inner_path = fsspec.url_to_fs(os.fspath(path), **kwargs)
+    filesystem.invalidate_cache(inner_path)  # A remembered listing would hide what other processes wrote since.
+    return filesystem, inner_path
