@@ -16,12 +16,15 @@ def encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _row_name(name: str, found: dict[str, float]) -> str:
+    """The column says which loader it is, so the name need not, unless that would hide another metric."""
+    short = re.sub(r"/dataloader_idx_\d+$", "", name)
+    return encodable(name if short in found else short, sys.stdout)
+
+
 def print_results(results: list[dict[str, float]], stage: str) -> None:
     """Print a row for each metric and a column for each loader. Columns that do not fit go into further tables."""
-    loaders = [
-        {encodable(re.sub(r"/dataloader_idx_\d+$", "", name), sys.stdout): str(value) for name, value in found.items()}
-        for found in results
-    ]
+    loaders = [{_row_name(name, found): str(value) for name, value in found.items()} for found in results]
     names = sorted({name for loader in loaders for name in loader})
     if not names:
         return

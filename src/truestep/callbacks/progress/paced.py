@@ -25,8 +25,8 @@ class Sweep:
     """One pass over one loader."""
 
     total: int | None
-    done: int
     began: float
+    held_back: int = 0  # the position, when it lies between two that `refresh_rate` shows
     timed: bool = False  # whether this process has seen a batch of it
 
 
@@ -79,6 +79,10 @@ class PacedProgressBar(ProgressBar, ABC):
         """Make a bar for the stage, unless it has one."""
 
     @abstractmethod
+    def _is_blank(self, stage: str) -> bool:
+        """Whether the stage's bar is as `_open` left it."""
+
+    @abstractmethod
     def _label(self, stage: str, description: str, total: int | None) -> None:
         """Say what the stage's bar is about to count."""
 
@@ -100,50 +104,57 @@ class PacedProgressBar(ProgressBar, ABC):
 
     # Following the run.
 
-    def _begin(self, stage: str, description: str, total: float, done: int = 0) -> Sweep:
+    def _begin(self, stage: str, late: bool = False) -> Sweep:
+        """Start counting. It is `late` when the start hook did not run here: after a resume, or in a subclass."""
         self._open(stage)
-        sweep = self._sweeps[stage] = Sweep(None if total == math.inf else int(total), done, monotonic())
+        description, total = self._outline(stage)
+        alone = not self._sweeps
+        sweep = self._sweeps[stage] = Sweep(None if total == math.inf else int(total), monotonic())
+        if late and not self._is_blank(stage):  # a subclass has set the bar up in its own way
+            sweep.timed = True
+            return sweep
         self._label(stage, description, sweep.total)
-        self._time_from(stage, done)
-        if self._live and sweep.began - self._drawn_at >= self._interval:
+        self._time_from(stage, self._batches_done() if stage == "train" else 0)
+        if self._live and (alone or sweep.began - self._drawn_at >= self._interval):
             self._show(stage, read_metrics=False)
         return sweep
 
-    def _begin_epoch(self) -> Sweep:
-        trainer = self.trainer
-        return self._begin("train", f"Epoch {trainer.current_epoch}", self.total_train_batches, self._batches_done())
+    def _outline(self, stage: str) -> tuple[str, float]:
+        if stage == "train":
+            return f"Epoch {self.trainer.current_epoch}", self.total_train_batches
+        if stage == "test":
+            return self.test_description, self.total_test_batches_current_dataloader
+        if stage == "predict":
+            return self.predict_description, self.total_predict_batches_current_dataloader
+        name = self.sanity_check_description if stage == "sanity" else self.validation_description
+        return name, self.total_val_batches_current_dataloader
 
     def _batches_done(self) -> int:
         return 0
 
-    def _begin_loader(self, stage: str) -> Sweep:
-        if stage == "test":
-            name, total = self.test_description, self.total_test_batches_current_dataloader
-        elif stage == "predict":
-            name, total = self.predict_description, self.total_predict_batches_current_dataloader
-        else:
-            name = self.sanity_check_description if stage == "sanity" else self.validation_description
-            total = self.total_val_batches_current_dataloader
-        return self._begin(stage, name, total)
-
     def _join_epoch(self) -> None:
         if "train" not in self._sweeps and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._begin_epoch()
+            self._begin("train", late=True)
 
     def _advance(self, stage: str, done: int) -> None:
-        sweep = self._sweeps.get(stage) or (self._begin_epoch() if stage == "train" else self._begin_loader(stage))
+        sweep = self._sweeps.get(stage) or self._begin(stage, late=True)
         if not sweep.timed:
             sweep.timed = True
             if done > 1:  # resumed: the batches before were not this process's, and finding the place took time
                 self._time_from(stage, done)
-        sweep.done = done
         last = done == sweep.total
         if done % self._stride and not last:
+            sweep.held_back = done
             return
+        sweep.held_back = 0
         self._move(stage, done)
         # A long sweep's last batch is always drawn, since a long wait may follow. A short one's would be too many.
         if monotonic() - (sweep.began if last and self._live else self._drawn_at) >= self._interval:
             self._show(stage)
+
+    def _catch_up(self, stage: str) -> None:
+        if (sweep := self._sweeps.get(stage)) and sweep.held_back:
+            self._move(stage, sweep.held_back)
 
     def _show(self, stage: str, read_metrics: bool = True) -> None:
         if self.is_enabled:
@@ -156,7 +167,7 @@ class PacedProgressBar(ProgressBar, ABC):
     def _show_epoch(self, always: bool = False) -> None:
         self._join_epoch()
         sweep, now = self._sweeps["train"], monotonic()
-        self._move("train", sweep.done)
+        self._catch_up("train")
         if self._live:
             due = now - min(sweep.began, self._drawn_at) >= self._interval
         else:
@@ -166,8 +177,8 @@ class PacedProgressBar(ProgressBar, ABC):
             self._show("train")
 
     def _finish(self, stage: str) -> None:
-        if sweep := self._sweeps.pop(stage, None):
-            self._move(stage, sweep.done)
+        self._catch_up(stage)
+        self._sweeps.pop(stage, None)
         self._close(stage)
         self.reset_dataloader_idx_tracker()
 
@@ -199,7 +210,7 @@ class PacedProgressBar(ProgressBar, ABC):
         self._open("train")
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._begin_epoch()
+        self._begin("train")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -227,7 +238,7 @@ class PacedProgressBar(ProgressBar, ABC):
         if self.has_dataloader_changed(dataloader_idx):
             self._evaluation = "sanity" if trainer.sanity_checking else "val"
             self._join_epoch()
-            self._begin_loader(self._evaluation)
+            self._begin(self._evaluation)
 
     def on_validation_batch_end(
         self,
@@ -255,7 +266,7 @@ class PacedProgressBar(ProgressBar, ABC):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self.has_dataloader_changed(dataloader_idx):
-            self._begin_loader("test")
+            self._begin("test")
 
     def on_test_batch_end(
         self,
@@ -278,7 +289,7 @@ class PacedProgressBar(ProgressBar, ABC):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self.has_dataloader_changed(dataloader_idx):
-            self._begin_loader("predict")
+            self._begin("predict")
 
     def on_predict_batch_end(
         self,

@@ -151,6 +151,9 @@ class RichProgressBar(PacedProgressBar):
         if self._live and self.is_enabled:
             progress.start()
 
+    def _is_blank(self, stage: str) -> bool:
+        return not self._tasks[stage].visible
+
     def _label(self, stage: str, description: str, total: int | None) -> None:
         task, epochs = self._tasks[stage], self.trainer.max_epochs
         if stage == "train" and epochs is not None and epochs > 0:
@@ -190,10 +193,11 @@ class RichProgressBar(PacedProgressBar):
         kept = self.is_enabled and (stage == "train" or self.trainer.state.fn != "fit")
         if kept and not self._live and task.completed:
             self._draw(stage, None)
+        row = progress.make_tasks_table([task]) if kept and self._live else None
         task.visible = False
-        if kept and self._live:
+        if row is not None:  # it leaves the live display, to stay above it
             self.refresh(hard=True)
-            progress.console.print(progress.make_tasks_table([replace(task, visible=True)]))
+            progress.console.print(row)
 
     def _finish_all(self) -> None:
         super()._finish_all()

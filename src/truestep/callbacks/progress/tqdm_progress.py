@@ -176,6 +176,10 @@ class TQDMProgressBar(PacedProgressBar):
         if not bar.disable and (stage == "train" or "train" not in self._sweeps):
             self._set_pace(_is_live(bar))
 
+    def _is_blank(self, stage: str) -> bool:
+        bar = self._bars[_SLOT[stage]]
+        return bar.total is None and not bar.n
+
     def _label(self, stage: str, description: str, total: int | None) -> None:
         bar = self._bars[_SLOT[stage]]
         bar.total = total
