@@ -11,13 +11,13 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from truestep.checkpoint.atomic import replacing
 from truestep.core.csv_cells import as_text, from_text
-from truestep.utilities.cloud_io import get_filesystem
+from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 
 MAX_BYTES = 4 * 2**20
 
-PathLike = str | os.PathLike[str]
 Hparams = Mapping[str, Any] | Namespace
 
 
@@ -84,8 +84,8 @@ def read_hparams_file(path: PathLike, saved: Mapping[str, Any], skip: Collection
 
 
 def _write(path: PathLike, text: str) -> None:
-    path = os.fspath(path)
-    get_filesystem(path).pipe_file(path, text.encode())
+    with replacing(path) as sink:
+        sink.write(text.encode())
 
 
 def _read(path: PathLike, parse: Callable[[bytes], dict[str, Any]]) -> dict[str, Any]:

@@ -5,14 +5,13 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import torch
 
 from truestep.checkpoint import storage
 from truestep.checkpoint.weights import load_weights
 from truestep.core.hparams_files import (
-    PathLike,
     load_hparams_from_tags_csv,
     load_hparams_from_yaml,
     read_hparams_file,
@@ -20,7 +19,7 @@ from truestep.core.hparams_files import (
     save_hparams_to_yaml,
 )
 from truestep.core.hyperparameters import HyperparametersMixin
-from truestep.utilities.cloud_io import get_filesystem
+from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.parsing import AttributeDict
 from truestep.utilities.rank_zero import rank_zero_warn
@@ -55,7 +54,7 @@ def load_from_checkpoint(
     location = _saved_device_or_cpu if map_location is None else map_location
     checkpoint = storage.load(checkpoint_path, map_location=location, weights_only=weights_only)
     is_module = issubclass(cls, torch.nn.Module)
-    if not isinstance(checkpoint, dict) or (is_module and "state_dict" not in checkpoint):
+    if is_module and "state_dict" not in checkpoint:
         raise InvalidArgument(
             f"{source} is not a Trainer's checkpoint: it has no 'state_dict' entry. "
             "If it holds bare weights, build the model and call `model.load_state_dict(torch.load(path))`."
@@ -70,13 +69,12 @@ def load_from_checkpoint(
     hparams.update(kwargs)
     checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
 
-    built: Any = cls(**_arguments(cls, checkpoint, kwargs, source))
+    built = cls(**_arguments(cls, checkpoint, kwargs, source))
     if is_module:
         _restore_module(built, checkpoint, strict, source)
     elif cls.__qualname__ in checkpoint:
-        built.load_state_dict(checkpoint[cls.__qualname__])
-    result: T = built
-    return result
+        cast(Any, built).load_state_dict(checkpoint[cls.__qualname__])
+    return built
 
 
 def _saved_device_or_cpu(data: torch.UntypedStorage, location: str) -> Any:
@@ -104,9 +102,10 @@ def _arguments(
     if config_name in named:
         # The constructor takes all of its hyperparameters as one object.
         omegaconf = sys.modules.get("omegaconf")
-        was_omegaconf = omegaconf and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE) is omegaconf.DictConfig
-        config = omegaconf.DictConfig(hparams) if omegaconf and was_omegaconf else AttributeDict(hparams)
-        arguments = {config_name: config, **overrides}
+        config_type = AttributeDict
+        if omegaconf and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE) is omegaconf.DictConfig:
+            config_type = omegaconf.DictConfig
+        arguments = {config_name: config_type(hparams), **overrides}
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         arguments = {name: value for name, value in arguments.items() if name in named}
         if config_name not in named and (unused := [name for name in overrides if name not in named]):

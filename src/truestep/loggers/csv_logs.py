@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from truestep.core.hparams_files import Hparams, PathLike, as_mapping
+from truestep.core.hparams_files import Hparams, as_mapping, save_hparams_to_yaml
 from truestep.loggers import csv_table
-from truestep.loggers.files import Workspace, absolute, write_hparams
+from truestep.loggers.files import Workspace, absolute
 from truestep.loggers.folder import FolderLogger
 from truestep.loggers.logger import Position, rank_zero_experiment
-from truestep.utilities.cloud_io import get_filesystem
+from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -38,7 +38,7 @@ class ExperimentWriter:
     def log_hparams(self, params: Mapping[str, Any]) -> None:
         """Add to hparams.yaml."""
         self.hparams.update(params)
-        write_hparams(f"{self._folder}/{self.NAME_HPARAMS_FILE}", self.hparams)
+        save_hparams_to_yaml(f"{self._folder}/{self.NAME_HPARAMS_FILE}", self.hparams)
 
     def log_metrics(self, metrics_dict: Mapping[str, Any], step: int | None = None) -> None:
         """Record a row. Without a step, it gets its number among the rows that wait."""

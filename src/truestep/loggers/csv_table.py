@@ -3,6 +3,8 @@
 Cells are carried as the bytes that stand in the file, so a rewrite changes none of them.
 """
 
+import io
+import itertools
 import os
 import re
 import weakref
@@ -10,8 +12,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
+from truestep.checkpoint.atomic import Sink, replacing
 from truestep.core.csv_cells import as_text, from_text
-from truestep.loggers.files import replacing, side_files
+from truestep.loggers.files import side_files
 from truestep.loggers.logger import Position
 from truestep.utilities.cloud_io import get_filesystem
 
@@ -91,16 +94,17 @@ class Table:
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Hand the rows to the operating system: all of them, or on an error none."""
-        if not (self._is_current() and all(map(self._known.issuperset, rows))):
-            self._rewrite([name for row in rows for name in row])
-        assert self._descriptor is not None
-        data = b"".join([_line(map(row.get, self.columns)) for row in rows])
         try:
+            if not (self._is_current() and all(map(self._known.issuperset, rows))):
+                self._rewrite([name for row in rows for name in row])
+            assert self._descriptor is not None
+            data = b"".join([_line(map(row.get, self.columns)) for row in rows])
             written = 0
             while written < len(data):
                 written += os.write(self._descriptor, data[written:])
         except OSError as error:
-            os.ftruncate(self._descriptor, self._size)
+            if self._descriptor is not None:
+                os.ftruncate(self._descriptor, self._size)
             raise OSError(error.errno, error.strerror, self.path) from error
         self._size += len(data)
         self._checksum = zlib.crc32(data, self._checksum)
@@ -132,8 +136,7 @@ class Table:
         exists = os.path.exists(self.path)
         if not (exists or new_names):
             return
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        with replacing(self.path, durable=exists) as draft, open(self.path if exists else os.devnull, "rb") as old:
+        with replacing(self.path) as draft, open(self.path if exists else os.devnull, "rb") as old:
             reader = _Reader(old)
             self.columns = sorted({*reader.columns, *new_names})
             self._size, self._checksum = _measure(reader.lines(self.columns) if self.columns else (), draft)
@@ -143,7 +146,7 @@ class Table:
         self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
 
 
-def _measure(lines: Iterable[bytes], copy: BinaryIO | None = None) -> tuple[int, int]:
+def _measure(lines: Iterable[bytes], copy: Sink | None = None) -> tuple[int, int]:
     size = checksum = 0
     for line in lines:
         size, checksum = size + len(line), zlib.crc32(line, checksum)
@@ -157,17 +160,21 @@ def _keep_dropped(path: str, reader: _Reader) -> None:
     first = next(reader.records, b"")
     if first or reader.torn:
         with replacing(side_files(f"{path}.dropped")[1]) as side:
-            side.write(reader.header + first)
-            side.writelines(reader.records)
+            for record in itertools.chain([reader.header, first], reader.records):
+                side.write(record)
             side.write(reader.torn)
+
+
+def _open(path: str) -> BinaryIO:
+    # A remote file's own readline() copies a whole block for each line.
+    return io.BufferedReader(get_filesystem(path).open(path, "rb"))
 
 
 def holds(path: str, position: Position) -> bool:
     """Whether the file begins with the rows that there were at `position`."""
-    fs = get_filesystem(path)
-    if not fs.exists(path):
+    if not get_filesystem(path).exists(path):
         return not position["size"]
-    with fs.open(path, "rb") as file:
+    with _open(path) as file:
         return _measure(_Reader(file).lines_up_to(position)) == (position["size"], position["checksum"])
 
 
@@ -190,9 +197,9 @@ def rewind(path: str, position: Position) -> bool:
     if source != path or not position["size"]:
         set_aside(path)
     if position["size"]:
-        with replacing(path) as draft, get_filesystem(source).open(source, "rb") as file:
+        with replacing(path) as draft, _open(source) as file:
             reader = _Reader(file)
-            draft.writelines(reader.lines_up_to(position))
+            _measure(reader.lines_up_to(position), draft)
             if source == path:
                 _keep_dropped(path, reader)
     return True

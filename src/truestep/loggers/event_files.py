@@ -5,9 +5,11 @@ TensorBoard's own `purge_step` hides rows by step number, and only in some of it
 
 import os
 import shutil
+import time
 from collections.abc import Mapping
 
-from truestep.loggers.files import absolute, replacing, side_files
+from truestep.checkpoint.atomic import CHUNK, replacing
+from truestep.loggers.files import side_files
 from truestep.utilities.cloud_io import get_filesystem, is_local
 
 HPARAMS_FILE = "hparams.yaml"
@@ -53,8 +55,12 @@ def rewind(folder: str, recorded: Mapping[str, int]) -> None:
             file.seek(recorded[name])
             shutil.copyfileobj(file, draft)
         if is_local(path):
-            os.truncate(absolute(path), recorded[name])
+            os.truncate(path, recorded[name])
         else:
             with replacing(path) as draft, fs.open(path, "rb") as file:
-                shutil.copyfileobj(file, draft)
-                draft.truncate(recorded[name])
+                for start in range(0, recorded[name], CHUNK):
+                    draft.write(file.read(min(CHUNK, recorded[name] - start)))
+    # Readers take the files in the order of their names, which begin with the second of their creation.
+    now = time.time()
+    if any(f"{_MARK}.{int(now)}." in name for name in recorded):
+        time.sleep(1 - now % 1)

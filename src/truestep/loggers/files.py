@@ -1,57 +1,22 @@
-"""Files of a log: replacing one in a single step, and writing locally what is stored remotely."""
+"""Files of a log: naming side files, and writing locally what is stored remotely."""
 
-import contextlib
 import itertools
 import os
 import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from truestep.core.hparams_files import Hparams, save_hparams_to_yaml
-from truestep.utilities.cloud_io import get_filesystem, is_local
+from truestep.checkpoint.atomic import replacing
+from truestep.utilities.cloud_io import get_filesystem, is_local, local_path
 
 UPLOAD_SECONDS = 10.0
 
 
 def absolute(path: str) -> str:
     """One spelling for a location, which does not depend on the working directory."""
-    fs = get_filesystem(path)
-    return str(fs._strip_protocol(path)) if is_local(path) else path.rstrip("/")
-
-
-def sync(path: str) -> None:
-    """Make a local file durable."""
-    with open(path, "ab") as file:
-        os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def replacing(path: str, durable: bool = True) -> Iterator[BinaryIO]:
-    """A local file that takes the place of `path` when the block succeeds. Until then `path` is untouched."""
-    with contextlib.ExitStack() as cleanup:
-        local = is_local(path)
-        folder = os.path.dirname(absolute(path)) if local else cleanup.enter_context(tempfile.TemporaryDirectory())
-        # The name is fixed, so that kills leave one draft at most, and is one that no reader of logs matches.
-        draft = Path(folder, ".draft")
-        cleanup.callback(draft.unlink, missing_ok=True)
-        with draft.open("wb") as file:
-            yield file
-        if not local:
-            get_filesystem(path).put_file(str(draft), path)
-            return
-        if durable:
-            sync(str(draft))
-        draft.replace(absolute(path))
-
-
-def write_hparams(path: str, hparams: Hparams) -> None:
-    """Write hparams.yaml so that a kill never leaves half of it."""
-    with replacing(path, durable=False) as draft:
-        save_hparams_to_yaml(draft.name, hparams)
+    return os.path.realpath(local_path(path)) if is_local(path) else path.rstrip("/")
 
 
 def side_files(stem: str) -> tuple[list[str], str]:
@@ -95,12 +60,12 @@ class Workspace:
         """Bring the store up to date."""
         if not self.is_remote:
             return
-        start, fs = time.monotonic(), get_filesystem(self.folder)
+        start = time.monotonic()
         for path in Path(self.local).rglob("*"):
             if path.is_file() and self._uploaded.get(path) != (stamp := _stamp(path)):
                 stored = f"{self.folder}/{path.relative_to(self.local).as_posix()}"
-                fs.makedirs(os.path.dirname(stored), exist_ok=True)
-                fs.put_file(str(path), stored)
+                with replacing(stored) as sink, path.open("rb") as file:
+                    shutil.copyfileobj(file, sink)
                 self._uploaded[path] = stamp
                 # However large the log grows, uploads take no more than a twentieth of the time.
                 self._next_upload = start + max(UPLOAD_SECONDS, 20 * (time.monotonic() - start))

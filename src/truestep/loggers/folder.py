@@ -6,9 +6,8 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from truestep.core.hparams_files import PathLike
 from truestep.loggers.logger import Logger, Position
-from truestep.utilities.cloud_io import get_filesystem
+from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from truestep.core.hparams_files import Hparams, PathLike, as_mapping
+from truestep.core.hparams_files import Hparams, as_mapping, save_hparams_to_yaml
 from truestep.loggers import event_files
-from truestep.loggers.files import Workspace, absolute, sync, write_hparams
+from truestep.loggers.files import Workspace, absolute
 from truestep.loggers.folder import FolderLogger
 from truestep.loggers.logger import Position, rank_zero_experiment
 from truestep.loggers.params import flatten, primitive
-from truestep.utilities.cloud_io import get_filesystem
+from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.rank_zero import rank_zero_only, rank_zero_warn
 
@@ -91,7 +91,7 @@ class TensorBoardLogger(FolderLogger):
                     writer.add_scalar(name, value.item() if isinstance(value, Tensor) else value, step)
             except (AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
                 raise InvalidArgument(
-                    f"TensorBoard takes a number, a tensor of one element or a dict of those, but {name!r} is {value!r}."
+                    f"TensorBoard takes a number, a one-element tensor or a dict of those, but {name!r} is {value!r}."
                 ) from error
 
     @rank_zero_only
@@ -128,10 +128,8 @@ class TensorBoardLogger(FolderLogger):
         self.experiment.flush()
         if not self._hparams_saved:
             path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-            fs = get_filesystem(path)
-            fs.makedirs(self.log_dir, exist_ok=True)
-            if not fs.exists(path):
-                write_hparams(path, self.hparams)
+            if not get_filesystem(path).exists(path):
+                save_hparams_to_yaml(path, self.hparams)
             self._hparams_saved = True
         if self._workspace is not None:
             self._workspace.upload_if_due()
@@ -153,7 +151,8 @@ class TensorBoardLogger(FolderLogger):
         sizes = event_files.sizes(self._workspace.folder)
         if not self._workspace.is_remote:
             for name in sizes:
-                sync(f"{self._workspace.folder}/{name}")
+                with open(f"{self._workspace.folder}/{name}", "ab") as file:
+                    os.fsync(file.fileno())
         return {**self._identity(), "files": json.dumps(sizes, sort_keys=True)}
 
     @rank_zero_only
