@@ -15,8 +15,9 @@ from typing import Any
 
 from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
 
-CHUNK = 8 << 20
-_UPLOAD_PART = 16 << 20  # S3 takes 10,000 parts, so this serves files of up to 156 GiB.
+PIECE = 1 << 20
+_RELEASE_EVERY = 8 << 20
+_UPLOAD_PART = 10 << 20  # An upload holds about three parts in memory. S3 takes 10,000, so 97 GiB in all.
 _ABANDONED_AFTER = 3600  # seconds without a write
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _TEMPORARY = re.compile(r"\.truestep-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
@@ -27,8 +28,7 @@ class Sink:
 
     def __init__(self, file: Any) -> None:
         self._file = file
-        self._written = self._sent = 0
-        self._sends_early = isinstance(file, io.BufferedWriter) and sys.platform == "linux"
+        self._unreleased = 0
         self.error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> int:
@@ -36,18 +36,26 @@ class Sink:
         if self.error is not None:
             return len(view)  # torch still writes the archive's end, and aborts the process if that fails too.
         try:
-            for start in range(0, len(view), CHUNK):
-                self._written += self._file.write(view[start : start + CHUNK])
-                if self._sends_early and self._written - self._sent >= CHUNK:
-                    # Starts the disk on this piece without waiting, so that the final sync has little left to do.
-                    os.posix_fadvise(self._file.fileno(), self._sent, 0, os.POSIX_FADV_DONTNEED)
-                    self._sent = self._written
+            for start in range(0, len(view), PIECE):
+                self._unreleased += self._file.write(view[start : start + PIECE])
+                if self._unreleased >= _RELEASE_EVERY:
+                    release_cache(self._file)
+                    self._unreleased = 0
         except BaseException as error:
             self.error = error
         return len(view)
 
     def flush(self) -> None:
         """Nothing to do: the file is flushed when it is committed."""
+
+
+def release_cache(file: Any) -> None:
+    """Start writing a local file's cached pages to disk, without waiting, and free those that are there already.
+
+    The final sync then has little left to do, and a large file does not push the dataset out of the cache.
+    """
+    if sys.platform == "linux" and isinstance(file, io.BufferedWriter | io.BufferedReader):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager

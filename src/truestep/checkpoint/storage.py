@@ -95,8 +95,9 @@ def load(
 def copy(source: PathLike, target: PathLike) -> None:
     """Make `target` an independent copy of `source`, as safely as `save` would."""
     with _naming(f"copy {os.fspath(source)} to", target), _streamed(source) as file, atomic.replacing(target) as sink:
-        while sink.error is None and (chunk := file.read(1 << 20)):
+        while sink.error is None and (chunk := file.read(4 * atomic.PIECE)):
             sink.write(chunk)
+            atomic.release_cache(file)
 
 
 def link(source: PathLike, target: PathLike) -> None:
@@ -152,7 +153,7 @@ def _streamed(path: PathLike) -> IO[bytes]:
     if is_local(path):
         return open(local_path(path), "rb")
     filesystem, inner_path = locate(path)
-    return cast(IO[bytes], filesystem.open(inner_path, "rb"))
+    return cast(IO[bytes], filesystem.open(inner_path, "rb", block_size=4 * atomic.PIECE))
 
 
 @contextmanager
