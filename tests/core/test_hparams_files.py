@@ -119,6 +119,7 @@ REFUSED = {
     "64 levels": "a: &a [*a]",
     "larger than 4 MiB": "#" * (2**22 + 1),
     "line 2 sets 'a' a second time": "a: 1\na: 2",
+    "is empty": "# nothing",
     "holds a list": "- 1",
     "UTF-8": "a: é".encode("cp1252"),
 }

@@ -52,8 +52,8 @@ def load_hparams_from_yaml(config_yaml: PathLike, use_omegaconf: bool = True) ->
 def save_hparams_to_tags_csv(tags_csv: PathLike, hparams: Hparams) -> None:
     """Write one `key,value` row for each hyperparameter."""
     text = io.StringIO()
-    rows = [(key, "" if value is None else value) for key, value in as_mapping(hparams).items()]
-    csv.writer(text).writerows([("key", "value"), *([as_text(str(cell)) for cell in row] for row in rows)])
+    rows = [("key", "value"), *as_mapping(hparams).items()]
+    csv.writer(text).writerows([as_text(_tag_text(cell)) for cell in row] for row in rows)
     _write(tags_csv, text.getvalue())
 
 
@@ -71,8 +71,9 @@ def read_hparams_file(path: PathLike, saved: Mapping[str, Any], skip: Collection
     from truestep.core import hparams_yaml
 
     extension = os.path.splitext(path)[1].lower()
+    describe: Callable[[Any], Any]
     if extension == ".csv":
-        hparams, describe = load_hparams_from_tags_csv(path), lambda value: "" if value is None else str(value)
+        hparams, describe = load_hparams_from_tags_csv(path), _tag_text
     elif extension in (".yaml", ".yml"):
         hparams, describe = _read(path, lambda content: hparams_yaml.parse(content, skip)), hparams_yaml.plain
     else:
@@ -98,6 +99,10 @@ def _read(path: PathLike, parse: Callable[[bytes], dict[str, Any]]) -> dict[str,
         return parse(content)
     except (ValueError, csv.Error) as error:
         raise InvalidArgument(f"Cannot read hyperparameters from {path}: {error}.") from error
+
+
+def _tag_text(value: Any) -> str:
+    return "" if value is None else str(value)
 
 
 def _parse_tags(content: bytes) -> dict[str, Any]:

@@ -180,7 +180,7 @@ def parse(content: bytes, skip: Collection[str] = ()) -> dict[str, Any]:
         loader = _Loader(content)
         root = loader.get_single_node()
         if root is None:
-            return {}
+            raise ValueError("it is empty. A file with no hyperparameters holds `{}`")
         if isinstance(root, yaml.MappingNode):
             root.value = [(key, value) for key, value in root.value if str(key.value) not in skip]
         hparams = loader.construct_document(root)

@@ -133,7 +133,7 @@ def hyperparameters_to_log(
     module: HyperparametersMixin, datamodule: HyperparametersMixin | None
 ) -> dict[str, Any] | None:
     """What the loggers get at the start of a run, or None when neither object asked for that."""
-    sources = [owner for owner in (module, datamodule) if getattr(owner, "_log_hyperparams", False)]
+    sources = [each for each in (module, datamodule) if each is not None and getattr(each, "_log_hyperparams", False)]
     if not sources:
         return None
     merged: dict[str, Any] = {}

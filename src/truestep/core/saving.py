@@ -102,7 +102,7 @@ def _arguments(
     if config_name in named:
         # The constructor takes all of its hyperparameters as one object.
         omegaconf = sys.modules.get("omegaconf")
-        config_type = AttributeDict
+        config_type: Any = AttributeDict
         if omegaconf and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE) is omegaconf.DictConfig:
             config_type = omegaconf.DictConfig
         arguments = {config_name: config_type(hparams), **overrides}

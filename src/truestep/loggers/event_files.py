@@ -8,11 +8,12 @@ import shutil
 import time
 from collections.abc import Mapping
 
-from truestep.checkpoint.atomic import CHUNK, replacing
+from truestep.checkpoint.atomic import replacing
 from truestep.loggers.files import side_files
 from truestep.utilities.cloud_io import get_filesystem, is_local
 
 HPARAMS_FILE = "hparams.yaml"
+_CHUNK = 2**20
 _MARK = "tfevents"  # TensorBoard reads every file with this in its name.
 
 
@@ -58,8 +59,8 @@ def rewind(folder: str, recorded: Mapping[str, int]) -> None:
             os.truncate(path, recorded[name])
         else:
             with replacing(path) as draft, fs.open(path, "rb") as file:
-                for start in range(0, recorded[name], CHUNK):
-                    draft.write(file.read(min(CHUNK, recorded[name] - start)))
+                for start in range(0, recorded[name], _CHUNK):
+                    draft.write(file.read(min(_CHUNK, recorded[name] - start)))
     # Readers take the files in the order of their names, which begin with the second of their creation.
     now = time.time()
     if any(f"{_MARK}.{int(now)}." in name for name in recorded):
