@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import TensorBoardLogger as LightningTensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -60,7 +61,14 @@ def test_a_metric_name_cannot_leave_the_folder():
 
 @pytest.mark.parametrize("wanted", [True, False])
 def test_log_graph(wanted):
-    model, logger = torch.nn.Linear(2, 1), TensorBoardLogger("logs", log_graph=wanted)
+    class Unattached(LightningModule):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch.T
+
+        def forward(self, x):
+            return torch.ones(1, 2) @ x
+
+    model, logger = Unattached(), TensorBoardLogger("logs", log_graph=wanted)
     model.example_input_array = torch.ones(1, 2)
     logger.log_graph(model)
     logger.finalize("success")
