@@ -114,7 +114,10 @@ class PacedProgressBar(ProgressBar, ABC):
             sweep.timed = True
             return sweep
         self._label(stage, description, sweep.total)
-        self._time_from(stage, self._batches_done() if stage == "train" else 0)
+        run = self.trainer._run
+        if run.replaying:  # a resume calls the hook again with the clock turned back; the bar is already in place
+            return sweep
+        self._time_from(stage, run.epoch_batches if stage == "train" else 0)
         if self._live and (alone or sweep.began - self._drawn_at >= self._interval):
             self._show(stage, read_metrics=False)
         return sweep
@@ -128,9 +131,6 @@ class PacedProgressBar(ProgressBar, ABC):
             return self.predict_description, self.total_predict_batches_current_dataloader
         name = self.sanity_check_description if stage == "sanity" else self.validation_description
         return name, self.total_val_batches_current_dataloader
-
-    def _batches_done(self) -> int:
-        return 0
 
     def _join_epoch(self) -> None:
         if "train" not in self._sweeps and self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
@@ -208,6 +208,8 @@ class PacedProgressBar(ProgressBar, ABC):
 
     def on_train_start(self, *_: Any) -> None:
         self._open("train")
+        if self.trainer._run.position.in_epoch:
+            self._join_epoch()
 
     def on_train_epoch_start(self, trainer: Trainer, *_: Any) -> None:
         self._begin("train")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -55,14 +56,27 @@ class ProgressBar(Callback):
 
     @property
     def total_train_batches(self) -> int | float:
-        """The batches in this training epoch."""
-        return self.trainer.num_training_batches
+        """The batches in this training epoch. With no limit of epochs, only as many as the other limits allow."""
+        trainer, run = self.trainer, self.trainer._run
+        total, plan = trainer.num_training_batches, run.plan
+        if trainer.max_epochs not in (None, -1):
+            return total
+        schedule = plan.accumulation_schedule
+        window = schedule(trainer.current_epoch) if schedule else plan.accumulate_grad_batches
+        closed = run.epoch_batches - run.position.held
+        for limit in plan.limits:
+            if limit.unit == "steps" and run.module.automatic_optimization:  # manual steps cannot be foreseen
+                total = min(total, closed + int(limit.size - run.clock.steps) * window)
+            elif limit.unit == "batches":
+                left = limit.size - run.clock.batches + run.position.held
+                total = min(total, closed + math.ceil(left / window) * window)
+        return total
 
     @property
     def total_val_batches(self) -> int | float:
         """The batches in one validation, over all loaders; 0 in an epoch that does not validate."""
         trainer = self.trainer
-        if not trainer.enable_validation or (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1):
+        if not trainer.enable_validation or not trainer._run.plan.validates_in(trainer.current_epoch):
             return 0
         batches = trainer.num_val_batches
         return sum(batches) if isinstance(batches, Sequence) else batches
