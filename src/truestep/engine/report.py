@@ -5,12 +5,12 @@ import shutil
 import sys
 import textwrap
 from itertools import zip_longest
-from typing import TextIO
+from typing import IO
 
 GAP = "   "
 
 
-def encodable(text: str, stream: TextIO) -> str:
+def encodable(text: str, stream: IO[str]) -> str:
     """`text`, with what the stream's encoding lacks written as escapes."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import logging
 import pickle
 import random
 import re
@@ -22,6 +23,7 @@ from truestep.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgre
 from truestep.callbacks.progress.rich_progress import RichProgressBarTheme
 from truestep.callbacks.progress.tqdm_progress import Tqdm
 from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.rank_zero import log
 
 both_bars = pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
 both_outputs = pytest.mark.parametrize("terminal", [True, False], ids=["terminal", "log"])
@@ -129,7 +131,7 @@ def test_the_last_state_is_all_that_stays(output, kind, terminal, seconds):
 @both_bars
 def test_a_long_epoch_logs_a_line_every_thirty_seconds(output, kind):
     out = output(False)
-    trainer(kind()).fit(model(out, 1), data(100))
+    trainer(kind(), enable_model_summary=True).fit(model(out, 1), data(100))
     assert [re.search(r"(\d+)/100 ", line)[1] for line in out.lines()] == ["30", "60", "90", "100"]
     assert all("1.00it/s" in line for line in out.lines())
 
@@ -206,6 +208,19 @@ def test_print_goes_above_the_bar(output, kind, terminal):
     speaker = at("on_train_batch_end", lambda trainer, module, *_: module.print("a", "[b]", sep="-", flush=True))
     trainer(kind(), speaker).fit(model(out, 1), data(2))
     assert out.lines()[:-1] == ["a-[b]", "a-[b]"]
+
+
+@both_bars
+@both_outputs
+def test_the_frameworks_messages_get_lines_of_their_own(output, kind, terminal, monkeypatch):
+    out = output(terminal)
+    monkeypatch.setattr(log, "handlers", [logging.StreamHandler(out)])
+    speaker = at("on_validation_batch_end", lambda *_: log.info("news"))
+    trainer(kind(), speaker, num_sanity_val_steps=0).fit(model(out, 1), data(2), data(2))
+    lines = out.lines()
+    assert lines.count("news") == 2 and any(line.startswith("Training stopped") for line in lines)
+    assert sum("Epoch 0" in line for line in lines) == 1 and not any("Validation" in line for line in lines)
+    assert not log.filters
 
 
 @both_bars

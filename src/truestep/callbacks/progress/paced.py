@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from logging import LogRecord
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from truestep.callbacks.progress.progress_bar import ProgressBar
 from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.rank_zero import log
 
 if TYPE_CHECKING:
     from truestep import LightningModule, Trainer
@@ -46,7 +48,7 @@ class PacedProgressBar(ProgressBar, ABC):
         self._enabled = True
         self._stride: float = 1  # the position moves this many batches at a time
         self._interval = DRAW_INTERVAL
-        self._live = True  # False when the output is a log
+        self._live = False  # whether bars are being drawn in place, rather than logged
         self._sweeps: dict[str, Sweep] = {}
         self._evaluation = "val"
         self._drawn_at = self._epoch_line_at = -math.inf
@@ -97,6 +99,10 @@ class PacedProgressBar(ProgressBar, ABC):
     @abstractmethod
     def _draw(self, stage: str, metrics: dict[str, Any] | None) -> None:
         """Draw the bar now. None keeps the metrics as they are."""
+
+    @abstractmethod
+    def _erase(self) -> None:
+        """Take the bars off the terminal until they are next drawn."""
 
     @abstractmethod
     def _close(self, stage: str) -> None:
@@ -185,6 +191,15 @@ class PacedProgressBar(ProgressBar, ABC):
     def _finish_all(self) -> None:
         for stage in ("sanity", "val", "test", "predict", "train"):
             self._finish(stage)
+        self._live = False
+        log.removeFilter(self._make_way)
+
+    def _make_way(self, record: LogRecord) -> bool:
+        """A filter that lets every message of the framework pass, onto a clean line."""
+        if self._live:
+            self._erase()
+            self._drawn_at = -math.inf
+        return True
 
     def _set_pace(self, live: bool, interval: float = 0.0) -> None:
         self._live = live
@@ -193,6 +208,7 @@ class PacedProgressBar(ProgressBar, ABC):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._drawn_at, self._epoch_line_at = monotonic(), -math.inf
+        log.addFilter(self._make_way)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish_all()

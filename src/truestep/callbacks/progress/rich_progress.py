@@ -118,6 +118,8 @@ class RichProgressBar(PacedProgressBar):
     def refresh(self, hard: bool = False) -> None:
         """Draw, unless that was done a moment ago and `hard` is false."""
         if self.progress is not None and self.is_enabled:
+            if self._live and self._running:
+                self.progress.start()
             self.progress.refresh(always=hard)
 
     def _display(self) -> CustomProgress:
@@ -146,10 +148,8 @@ class RichProgressBar(PacedProgressBar):
         return self._tasks[stage]
 
     def _open(self, stage: str) -> None:
-        progress = self._display()
+        self._display()
         self._task(stage)
-        if self._live and self.is_enabled:
-            progress.start()
 
     def _is_blank(self, stage: str) -> bool:
         return not self._tasks[stage].visible
@@ -199,8 +199,17 @@ class RichProgressBar(PacedProgressBar):
             self.refresh(hard=True)
             progress.console.print(row)
 
+    def _erase(self) -> None:
+        if self.progress is not None and self.progress.live.is_started:
+            # Rich starts again by erasing as many lines as it last drew, so its last frame must be empty.
+            shown = [task for task in self.progress.tasks if task.visible]
+            for task in shown:
+                task.visible = False
+            self.progress.stop()
+            for task in shown:
+                task.visible = True
+
     def _finish_all(self) -> None:
         super()._finish_all()
-        if self.progress is not None and self.progress.live.is_started:
-            self.progress.stop()
+        self._erase()
         self._running = False

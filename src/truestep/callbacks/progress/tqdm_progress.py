@@ -16,7 +16,7 @@ from truestep.utilities.exceptions import InvalidArgument
 if "ipykernel" in sys.modules and find_spec("ipywidgets"):
     from tqdm.auto import tqdm
 else:
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[assignment]
 
 
 def _is_live(bar: Any) -> bool:
@@ -52,8 +52,8 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
             self.refresh()
         elif (state := (self.desc, self.n, self.postfix)) != self._line_state:
             self._line_at, self._line_state = monotonic(), state
-            line = self.format_meter(**{**self.format_dict, "ncols": None, "ascii": True, "colour": None})
-            print(encodable(line, self.fp), file=self.fp, flush=True)
+            plain: dict[str, Any] = {**self.format_dict, "ncols": None, "ascii": True, "colour": None}
+            print(encodable(self.format_meter(**plain), self.fp), file=self.fp, flush=True)
 
     def display(self, *args: Any, **kwargs: Any) -> Any:
         if _is_live(self):
@@ -65,7 +65,7 @@ class Tqdm(tqdm):  # type: ignore[type-arg]
         return False
 
     def clear(self, nolock: bool = False) -> None:
-        if not self.disable and _is_live(self):
+        if not self.disable and not self.delay and _is_live(self):
             super().clear(nolock)
 
     def close(self) -> None:
@@ -202,6 +202,10 @@ class TQDMProgressBar(PacedProgressBar):
         if metrics is not None:
             bar.set_postfix(metrics, refresh=False)
         getattr(bar, "show", bar.refresh)()  # a subclass may use a plain tqdm
+
+    def _erase(self) -> None:
+        for bar in self._bars.values():
+            bar.clear()
 
     def _close(self, stage: str) -> None:
         if (bar := self._bars.get(_SLOT[stage])) is not None:
