@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 class Callback:
     """Code that runs at set points of a run. Override the hooks that you need; the others cost nothing."""
 
+    _saves = False
+    """Whether its batch, validation and epoch end hooks wait until everything else at the boundary is done."""
+    _monitors = False
+    """Whether its epoch-end hook comes after the module's, which may log the value that it watches."""
+    _searches = False
+    """Whether it goes before all others, because it may change the settings that they see."""
+    _collects_predictions = False
+
     @property
     def state_key(self) -> str:
         """The key of this callback's state in a checkpoint. Two stateful callbacks of one class must differ in it."""
@@ -165,6 +173,9 @@ class Callback:
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Gradients are unscaled and not yet clipped."""
+
+    def on_window_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """An accumulation window has closed, however that came about, and its update is made. Not in Lightning."""
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Add to the checkpoint before it is written."""

@@ -147,3 +147,18 @@ def _restore_module(module: Any, checkpoint: dict[str, Any], strict: bool | None
     first = next((value for value in state.values() if isinstance(value, torch.Tensor)), None)
     if first is not None:
         module.to(first.device)
+
+
+class class_only(classmethod):  # type: ignore[type-arg]
+    """A classmethod that refuses an instance, whose caller would think that the instance had been changed."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            call = f"{type(instance).__name__}.{self.__func__.__name__}"
+            raise TypeError(
+                f"`{call}` returns a new object and cannot be called on an instance: use `x = {call}(...)`."
+            )
+
+        # Scripting reads every attribute of the instance, and must find an ordinary method.
+        plain = instance is None or getattr(instance, "_jit_is_scripting", False)
+        return super().__get__(instance, owner) if plain else refuse

@@ -17,6 +17,8 @@ Getter = TypeVar("Getter", bound=Callable[..., Any])
 class Logger(ABC):
     """Base class of loggers. A subclass gives `name`, `version`, `log_metrics` and `log_hyperparams`."""
 
+    _version_was_given = False
+
     @property
     @abstractmethod
     def name(self) -> str | None:

@@ -1,0 +1,29 @@
+from typing import Any
+
+import torch
+
+from truestep.accelerators.accelerator import Accelerator, device_indices
+
+
+class MPSAccelerator(Accelerator):
+    """The GPU of Apple silicon."""
+
+    @staticmethod
+    def name() -> str:
+        return "mps"
+
+    @staticmethod
+    def is_available() -> bool:
+        return torch.backends.mps.is_available()
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def parse_devices(devices: Any) -> list[int]:
+        return device_indices(devices, int(MPSAccelerator.is_available()), "MPS")
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [torch.device("mps", index) for index in MPSAccelerator.parse_devices(devices)]

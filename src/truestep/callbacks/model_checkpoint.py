@@ -1,0 +1,410 @@
+"""Saving the best, the periodic and the latest checkpoints."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from truestep.callbacks.checkpoint import Checkpoint
+from truestep.callbacks.checkpoint_names import fields_of, fill_in
+from truestep.checkpoint import storage
+from truestep.engine import monitors
+from truestep.engine.hooks import overrides
+from truestep.schedule.cadence import Cadence, is_nth_epoch, is_whole, parse_cadence
+from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
+from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from truestep import LightningModule, Trainer
+    from truestep.plugins.io import CheckpointIO
+
+_STATE = ("best_model_score", "current_score", "best_k_models", "kth_best_model_path", "kth_value")
+
+
+class ModelCheckpoint(Checkpoint):
+    """Keeps the `save_top_k` best checkpoints by `monitor`, or without one the newest, and perhaps `last.ckpt`.
+
+    A save is due after every validation, or by one of `every_n_train_steps`, `train_time_interval` and
+    `every_n_epochs`, which also take strings such as "1B tokens". A checkpoint is ranked only by a value measured on
+    its own weights: a due save that has none waits for the next one.
+    """
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    CHECKPOINT_NAME_INTERRUPTED = "interrupted"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    def __init__(
+        self,
+        dirpath: PathLike | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | Literal["link"] | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | str | None = None,
+        train_time_interval: timedelta | str | None = None,
+        every_n_epochs: int | str | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+        *,
+        strict: bool = True,
+    ) -> None:
+        if mode not in ("min", "max"):
+            raise InvalidArgument(f'`mode` is "min" or "max", but received {mode!r}.')
+        if not is_whole(save_top_k) or save_top_k < -1:
+            raise InvalidArgument(f"`save_top_k` is a count, or -1 to keep all, but received {save_top_k!r}.")
+        if monitor is None and save_top_k > 1:
+            raise InvalidArgument(f"`save_top_k={save_top_k}` needs a `monitor` to rank by. To keep all, give -1.")
+        if save_last not in (None, False, True, "link"):
+            raise InvalidArgument(f'`save_last` is True, False or "link", but received {save_last!r}.')
+        fields_of(filename or "")
+        self.dirpath = None if dirpath is None else _resolved(dirpath)
+        self.filename, self.monitor, self.verbose, self.mode, self.strict = filename, monitor, verbose, mode, strict
+        self.save_last, self.save_top_k, self.save_on_exception = save_last, save_top_k, save_on_exception
+        self.save_weights_only, self.auto_insert_metric_name = save_weights_only, auto_insert_metric_name
+        self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
+        self._read_triggers(every_n_train_steps, train_time_interval, every_n_epochs)
+
+        self.best_k_models: dict[str, Tensor] = {}
+        self.best_model_score: Tensor | None = None
+        self.current_score: Tensor | None = None
+        self.kth_best_model_path, self.kth_value = "", torch.tensor(self._worst)
+        self._best_model_path = self._last_model_path = ""
+        self._resumed_from: str | None = None
+        self._io: CheckpointIO | None = None
+
+    def _read_triggers(self, steps: Any, time: Any, epochs: Any) -> None:
+        given = {"every_n_train_steps": (steps, "steps"), "train_time_interval": (time, None)}
+        given["every_n_epochs"] = (epochs, "epochs")
+        cadences = {
+            name: parse_cadence(value, name, unit, zero=True)
+            for name, (value, unit) in given.items()
+            if value is not None and value != 0
+        }
+        if len(cadences) > 1:
+            raise InvalidArgument(f"Give one of {list(cadences)}. For several triggers, use several ModelCheckpoints.")
+        self._untriggered = steps is None and time is None and epochs is None
+        self._every_n_train_steps, self._train_time_interval = steps or 0, time
+        cadence = next(iter(cadences.values()), Cadence(int(self._untriggered), "epochs"))
+        self._every_n_epochs = int(cadence.size) if cadence.unit == "epochs" else 0
+        self._cadence = cadence if cadence.unit != "epochs" and (cadence.size or time is not None) else None
+
+    @property
+    def every_n_epochs(self) -> int:
+        return self._every_n_epochs
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            monitor=self.monitor,
+            mode=self.mode,
+            every_n_train_steps=self._every_n_train_steps,
+            every_n_epochs=self._every_n_epochs,
+            train_time_interval=self._train_time_interval,
+        )
+
+    @property
+    def best_model_path(self) -> str:
+        """The best file, or without a monitor the newest. Reading it waits for a background save."""
+        return self._once_stored(self._best_model_path)
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        self._best_model_path = path
+
+    @property
+    def last_model_path(self) -> str:
+        return self._once_stored(self._last_model_path)
+
+    @last_model_path.setter
+    def last_model_path(self, path: str) -> None:
+        self._last_model_path = path
+
+    def _once_stored(self, path: str) -> str:
+        if self._io is not None:
+            self._io.wait()
+        return path
+
+    @property
+    def _worst(self) -> float:
+        return math.inf if self.mode == "min" else -math.inf
+
+    def folder_for(self, trainer: Trainer) -> str:
+        """Where the files go: `dirpath`, or else beside the first logger's files."""
+        if self.dirpath is not None:
+            return self.dirpath
+        folder = trainer.default_root_dir
+        if logger := trainer.logger:
+            version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+            folder = os.path.join(logger.save_dir or folder, str(logger.name), version)
+        return _resolved(os.path.join(folder, "checkpoints"))
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        run = trainer._run
+        self.dirpath, self._io = run.runtime.broadcast(self.folder_for(trainer)), run.io
+        if stage == "fit":
+            self._resumed_from = _resolved(run.ckpt_path) if isinstance(run.ckpt_path, str | os.PathLike) else None
+            if self._cadence:
+                run.require_unit(self._cadence.unit, "ModelCheckpoint")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        run = trainer._run
+        if self._cadence is None or run.position.held:
+            return
+        if run.ledger.take(self._job(run), self._cadence):
+            self._note(trainer, ranked_owed=True, latest_owed=True)
+        if self._notes(trainer).get("ranked_owed"):
+            ranks = self.monitor is not None and self.save_top_k != 0
+            names_values = ranks or set(fields_of(self.filename or "")) - {"epoch", "step"}
+            if not ((names_values and run.validation_due()) or (ranks and run.epoch_ending())):
+                self._save_owed(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            if self._in_due_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer):
+                self._note(trainer, ranked_owed=True, latest_owed=True, due_in=trainer.current_epoch)
+            self._save_owed(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # An epoch named by `every_n_epochs` has its save even if no validation fell in it.
+        missed = not self._untriggered and self._notes(trainer).get("due_in") != trainer.current_epoch
+        if self._in_due_epoch(trainer) and (missed or self._should_save_on_train_epoch_end(trainer)):
+            self._note(trainer, ranked_owed=True, latest_owed=True)
+        self._save_owed(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.save_last and (not self._last_model_path or trainer._run.weights_replaced):
+            self._write(trainer, None, latest=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self.save_on_exception and trainer._run.worth_rescuing:
+            self._write(trainer, self._free_path(trainer, self._values(trainer)), latest=bool(self.save_last))
+            trainer._run.rescued = True
+
+    def save_interrupted(self, trainer: Trainer) -> None:
+        """Save a run that a signal is ending, when no other callback has."""
+        if self.save_last and not self.save_weights_only:
+            self._write(trainer, None, latest=True)
+        elif self._healthy(trainer):
+            trainer.save_checkpoint(self.format_checkpoint_name({}, self.CHECKPOINT_NAME_INTERRUPTED))
+
+    def _in_due_epoch(self, trainer: Trainer) -> bool:
+        return self._every_n_epochs > 0 and is_nth_epoch(trainer.current_epoch, self._every_n_epochs)
+
+    def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
+        run = trainer._run
+        if not run.validates:
+            return True
+        if self._save_on_train_epoch_end is not None:
+            return self._save_on_train_epoch_end
+        return run.plan.validates_once_an_epoch or (self.monitor is None and not self._untriggered)
+
+    def _job(self, run: Any) -> str:
+        return str(run.hooks.key_of(self))
+
+    def _notes(self, trainer: Trainer) -> Mapping[str, Any]:
+        notes: Mapping[str, Any] = trainer._run.ledger.notes.get(self._job(trainer._run), {})
+        return notes
+
+    def _note(self, trainer: Trainer, **changes: Any) -> None:
+        trainer._run.ledger.notes[self._job(trainer._run)] = {**self._notes(trainer), **changes}
+
+    def _save_owed(self, trainer: Trainer) -> None:
+        """Write what is owed and can be written at this boundary."""
+        run, notes = trainer._run, self._notes(trainer)
+        if not notes.get("ranked_owed") or trainer.fast_dev_run:
+            return
+        if notes.get("saved_at", 0) == run.clock.windows:
+            self._note(trainer, ranked_owed=False, latest_owed=False)
+            return
+        before = self.state_dict()
+        try:
+            path, evicted = self._rank(trainer)
+            self._write(trainer, path, bool(self.save_last and (path or notes["latest_owed"])), evicted)
+        except BaseException:
+            self._put_back(before)
+            run.ledger.notes[self._job(run)] = notes
+            raise
+
+    def _rank(self, trainer: Trainer) -> tuple[str | None, str | None]:
+        """Enter the present weights in the ranking. Gives their file, if they earn one, and the file that it evicts."""
+        run = trainer._run
+        self._note(trainer, latest_owed=False)
+        reading = monitors.read(run, self.monitor) if self.monitor is not None and self.save_top_k else None
+        if self.monitor is not None and self.save_top_k and (not reading or reading.boundary != run.clock.windows):
+            # Without validation data, a module that could validate may only be missing its validation's names.
+            excused = not run.validates and overrides(run.module, "validation_step")
+            monitors.require(run, self.monitor, "ModelCheckpoint", self.strict and not excused)
+            return None, None
+        self._note(trainer, ranked_owed=False, saved_at=run.clock.windows)
+        if not self.save_top_k or (reading and not self.check_monitor_top_k(trainer, reading.value)):
+            return None, None
+        if not self._healthy(trainer):
+            return None, None
+        if reading is None:
+            evicted = self._best_model_path if self.save_top_k == 1 else None
+            self._best_model_path = self._free_path(trainer, self._values(trainer), evicted)
+            return self._best_model_path, evicted
+        evicted = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else None
+        path = self._free_path(trainer, self._values(trainer), evicted)
+        score = run.runtime.broadcast(reading.value.cpu())
+        self.current_score = torch.tensor(self._worst) if score.isnan() else score
+        kept = {known: value for known, value in self.best_k_models.items() if known != evicted}
+        self._set_ranking({**kept, path: self.current_score})
+        if self.verbose:
+            rank_zero_info(f"Step {run.clock.steps}: {self.monitor!r} is {score:.5f}, in the top {self.save_top_k}.")
+        return path, evicted
+
+    def _set_ranking(self, scores: dict[str, Tensor]) -> None:
+        best, worst = (min, max) if self.mode == "min" else (max, min)
+        self.best_k_models = scores
+        self._best_model_path = best(scores, key=lambda path: scores[path].item())
+        self.best_model_score = scores[self._best_model_path]
+        if self.save_top_k == -1 or len(scores) >= self.save_top_k:
+            self.kth_best_model_path = worst(scores, key=lambda path: scores[path].item())
+            self.kth_value = scores[self.kth_best_model_path]
+
+    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
+        """Whether this score earns a place."""
+        if current is None:
+            return False
+        if self.save_top_k == -1 or len(self.best_k_models) < self.save_top_k:
+            return True
+        score, kth = float(current), float(self.kth_value)
+        return trainer._run.runtime.broadcast(score < kth if self.mode == "min" else score > kth)
+
+    def _healthy(self, trainer: Trainer) -> bool:
+        """False when the parameters have gone NaN, and an earlier checkpoint's had not."""
+        notes, boundary = self._notes(trainer), trainer._run.clock.windows
+        if notes.get("healthy_at") == boundary:
+            return True
+        if not trainer._run.has_nan():
+            self._note(trainer, healthy_at=boundary)
+        elif "healthy_at" in notes:
+            rank_zero_warn("The parameters have gone NaN, so no checkpoint is saved and the earlier ones are kept.")
+            return False
+        return True
+
+    def _write(self, trainer: Trainer, path: str | None, latest: bool, evicted: str | None = None) -> None:
+        """Save to `path` and to the latest file, serialising once, and only then delete what they replace."""
+        if not (path or latest) or trainer.fast_dev_run or not self._healthy(trainer):
+            return
+        stale, last = [evicted], None
+        if latest:
+            stale.append(self._last_model_path)
+            last = self._free_path(trainer, self._values(trainer), self._last_model_path, self.CHECKPOINT_NAME_LAST)
+            self._last_model_path = last
+        first = path or last
+        assert first is not None
+        if self.verbose:
+            rank_zero_info(f"Saving the checkpoint {first}")
+        run = trainer._run
+        run.twin = (last, self.save_last == "link") if last and last != first else None
+        try:
+            self._save_checkpoint(trainer, first)
+            if run.twin:  # A subclass saved in its own way.
+                self._save_checkpoint(trainer, run.twin[0])
+        finally:
+            run.twin = None
+        for old in stale:
+            if old and old not in (path, last) and self._may_delete(old):
+                self._remove_checkpoint(trainer, old)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(self)
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.save_checkpoint(filepath, self.save_weights_only)
+
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.strategy.remove_checkpoint(filepath)
+
+    def _may_delete(self, path: str) -> bool:
+        return _inside(path, self.dirpath) and path != self._resumed_from
+
+    def _values(self, trainer: Trainer) -> dict[str, Any]:
+        run = trainer._run
+        run.metrics.refresh()
+        values = {"epoch": run.clock.epoch, "step": run.clock.steps, **run.metrics.callback_metrics}
+        return run.runtime.broadcast({**values, "epoch": int(values["epoch"]), "step": int(values["step"])})
+
+    def _free_path(
+        self, trainer: Trainer, values: Mapping[str, Any], replaces: str | None = None, filename: str | None = None
+    ) -> str:
+        path, version = self.format_checkpoint_name(values, filename), self.STARTING_VERSION
+        while self._enable_version_counter and path != replaces and self.file_exists(path, trainer):
+            path, version = self.format_checkpoint_name(values, filename, ver=version), version + 1
+        return path
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path for these values."""
+        join = self.CHECKPOINT_JOIN_CHAR
+        template = filename or self.filename or f"{{epoch}}{join}{{step}}"
+        name = fill_in(template, metrics, self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None)
+        name = join.join([*([prefix] if prefix else []), name, *([] if ver is None else [f"v{ver}"])])
+        return os.path.join(self.dirpath or "", name + self.FILE_EXTENSION)
+
+    def file_exists(self, filepath: PathLike, trainer: Trainer) -> bool:
+        return trainer._run.runtime.broadcast(trainer._run.io.exists(filepath))
+
+    def to_yaml(self, filepath: PathLike | None = None) -> None:
+        """Write each kept file's score, by default to `best_k_models.yaml` in `dirpath`."""
+        import yaml
+
+        filesystem, path = locate(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
+        filesystem.write_text(path, yaml.dump({name: score.item() for name, score in self.best_k_models.items()}))
+
+    def state_dict(self) -> dict[str, Any]:
+        paths = {"best_model_path": self._best_model_path, "last_model_path": self._last_model_path}
+        return {"monitor": self.monitor, "dirpath": self.dirpath, **paths, **{k: getattr(self, k) for k in _STATE}}
+
+    def _put_back(self, state: dict[str, Any]) -> None:
+        for name in (*_STATE, "best_model_path", "last_model_path"):
+            setattr(self, name, state[name])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep the entries whose files are in the present `dirpath`, wherever the folder was before."""
+        old_folder, exists = state_dict.get("dirpath") or "", self._io.exists if self._io else storage.exists
+        folder = self.dirpath or old_folder
+
+        def moved(path: str) -> str:
+            return os.path.join(folder, path[len(old_folder) :].lstrip("/\\")) if _inside(path, old_folder) else path
+
+        best, self.current_score = state_dict.get("best_model_path") or "", state_dict.get("current_score")
+        self._best_model_path = moved(best) if best and exists(moved(best)) else best if best and exists(best) else ""
+        self.best_k_models, self.best_model_score = {}, None
+        self.kth_best_model_path, self.kth_value = "", torch.tensor(self._worst)
+        scores = {moved(path): score for path, score in (state_dict.get("best_k_models") or {}).items()}
+        if found := {path: score for path, score in scores.items() if _inside(path, folder) and exists(path)}:
+            self._set_ranking(found)
+        # A file of that name in another folder belongs to another run.
+        if folder == old_folder or _inside(self._resumed_from or "", folder):
+            self._last_model_path = moved(state_dict.get("last_model_path") or "")
+
+
+def _resolved(path: PathLike) -> str:
+    return os.path.realpath(local_path(path)) if is_local(path) else os.fspath(path).rstrip("/")
+
+
+def _inside(path: str, folder: str | None) -> bool:
+    if not path or not folder:
+        return False
+    return os.path.normpath(path).startswith(os.path.join(os.path.normpath(folder), ""))

@@ -1,0 +1,177 @@
+"""One capture and one restore, for checkpoints, preemption and searches."""
+
+from __future__ import annotations
+
+import copy
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from truestep.checkpoint import interop
+from truestep.checkpoint.progress import capture_log_positions, capture_progress, restore_counters
+from truestep.checkpoint.weights import load_weights, plain_keys
+from truestep.runtime.containers import map_tensors
+from truestep.schedule.ledger import Ledger
+from truestep.schedule.position import BY_USER
+from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_warn
+from truestep.version import LIGHTNING_VERSION
+
+if TYPE_CHECKING:
+    from truestep.engine.run import Run
+
+KEY = "truestep"
+FORMAT_VERSION = 1
+
+
+def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[str, Any]:
+    """The run as a checkpoint. Its tensors are the run's own, not copies."""
+    module, datamodule = run.module, run.datamodule
+    progress = dict(run.frozen or capture_progress(run))
+    checkpoint: dict[str, Any] = {
+        "epoch": run.clock.epoch,
+        "global_step": run.clock.steps,
+        "pytorch-lightning_version": LIGHTNING_VERSION,
+        "state_dict": plain_keys(module.state_dict()),
+        "loops": interop.loops_of(progress, module.automatic_optimization),
+    }
+    own: dict[str, Any] = {"version": FORMAT_VERSION, "saved_at": time.time(), "identity": identity(run)}
+    if not weights_only:
+        states = ((callback.state_key, callback.state_dict()) for callback in run.callbacks)
+        checkpoint["callbacks"] = {key: state for key, state in states if state}
+        checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in run.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in run.schedulers]
+        if precision := run.runtime.precision.state_dict():
+            checkpoint[type(run.runtime.precision).__qualname__] = precision
+        own["logs"] = progress.pop("logs", None) or (capture_log_positions(run) if logs else [])
+        own["ledger"] = run.ledger.state_dict()
+        own["limits"] = [str(limit) for limit in run.plan.limits]
+        own["stop_requests"] = sorted(run.stop_requests)
+        own["ranks"] = run.runtime.gather_objects(progress)
+    checkpoint.update(module._hyperparameter_entries())
+    if datamodule is not None:
+        checkpoint.update(datamodule._hyperparameter_entries())
+        if state := datamodule.state_dict():
+            checkpoint[type(datamodule).__qualname__] = state
+    checkpoint[KEY] = own
+    if not weights_only:
+        run.hooks.call("on_save_checkpoint", checkpoint)
+    run.hooks.call_module("on_save_checkpoint", checkpoint)
+    return checkpoint
+
+
+def detached(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy in host memory that nothing the run does can change."""
+    copies: dict[int, Any] = {}
+    map_tensors(checkpoint, lambda tensor: copies.setdefault(id(tensor), tensor.detach().to("cpu", copy=True)))
+    return copy.deepcopy(checkpoint, copies)
+
+
+def check_format(checkpoint: dict[str, Any], source: str, *, for_training: bool) -> None:
+    """Refuse a checkpoint that this release cannot read, or that lacks what the run needs."""
+    version = checkpoint.get(KEY, {}).get("version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise RuntimeError(
+            f"{source} has checkpoint format {version}, and this truestep reads up to format {FORMAT_VERSION}. "
+            "Upgrade truestep to load it."
+        )
+    if "state_dict" not in checkpoint:
+        raise RuntimeError(
+            f'{source} is no checkpoint of a Trainer: it has no "state_dict". For bare weights, use '
+            "`model.load_state_dict(torch.load(path))`."
+        )
+    if for_training and "optimizer_states" not in checkpoint:
+        raise KeyError(
+            f"{source} holds only weights, so training cannot resume from it. To start a new run from those weights, "
+            "use `load_from_checkpoint`; to resume, save with `save_weights_only=False`."
+        )
+
+
+def restore_module(run: Run, checkpoint: dict[str, Any], source: str) -> None:
+    """Put back the weights, and the datamodule's state."""
+    run.hooks.call_module("on_load_checkpoint", checkpoint)
+    load_weights(run.module, checkpoint["state_dict"], run.module.strict_loading, source)
+    if run.datamodule is not None and (key := type(run.datamodule).__qualname__) in checkpoint:
+        run.datamodule.load_state_dict(checkpoint[key])
+
+
+def restore_callbacks(run: Run, checkpoint: dict[str, Any]) -> None:
+    states = checkpoint.get("callbacks") or {}
+    if absent := sorted(map(str, states.keys() - {callback.state_key for callback in run.callbacks})):
+        rank_zero_warn(f"The checkpoint holds the state of callbacks that this Trainer does not have: {absent}.")
+    run.hooks.call("on_load_checkpoint", checkpoint)
+    for callback in run.callbacks:
+        if state := states.get(callback.state_key):
+            callback.load_state_dict(state)
+
+
+def restore_optimizers(run: Run, checkpoint: dict[str, Any], source: str) -> None:
+    """Put back the optimizers, the schedulers and the loss scaler."""
+    for kind, owners in (("optimizer_states", run.optimizers), ("lr_schedulers", run.schedulers)):
+        if len(checkpoint[kind]) != len(owners):
+            raise MisconfigurationException(
+                f"{source} holds {len(checkpoint[kind])} {kind}, but `configure_optimizers` made {len(owners)}. "
+                "To train its weights in another way, start a new run with `load_from_checkpoint`."
+            )
+    for optimizer, state in zip(run.optimizers, checkpoint["optimizer_states"], strict=True):
+        try:
+            optimizer.load_state_dict(state)
+        except (ValueError, KeyError) as error:
+            kind = type(optimizer).__name__
+            raise ValueError(f"The optimizer's state in {source} does not fit this {kind}: {error!r}") from error
+    for config, state in zip(run.schedulers, checkpoint["lr_schedulers"], strict=True):
+        config.scheduler.load_state_dict(state)
+    precision = run.runtime.precision
+    for key in (type(precision).__qualname__, *interop.OLD_SCALER_KEYS):
+        if key in checkpoint:
+            precision.load_state_dict(checkpoint[key])
+
+
+def restore_training(run: Run, checkpoint: dict[str, Any], source: str) -> dict[str, Any]:
+    """Put back all that needs no data. Gives this rank's progress, with the reasons why it is not exact."""
+    restore_optimizers(run, checkpoint, source)
+    own = checkpoint.get(KEY, {})
+    if "ranks" in own:
+        progress = {**own["ranks"][run.runtime.rank], "logs": own["logs"], "inexact": []}
+        run.ledger.load_state_dict(own["ledger"])
+        run.stop_requests |= _standing_requests(run, own)
+    else:
+        progress = interop.progress_of(checkpoint, run.module.automatic_optimization)
+    restore_counters(run, progress)
+    if "ranks" not in own:
+        run.ledger = Ledger(run.clock)
+    return progress
+
+
+def _standing_requests(run: Run, own: dict[str, Any]) -> set[str]:
+    """A callback's stop request stands while the callback is there; the user's, until the limits are changed."""
+    askers = {callback.state_key for callback in run.callbacks}
+    if own["limits"] == [str(limit) for limit in run.plan.limits]:
+        askers.add(BY_USER)
+    return askers.intersection(own["stop_requests"])
+
+
+def identity(run: Run) -> dict[str, Any]:
+    """What tells one experiment from another: the model's class, and the hyperparameters as text."""
+    owners = [("", run.module)] + ([] if run.datamodule is None else [("data.", run.datamodule)])
+    values = {f"{prefix}{key}": value for prefix, owner in owners for key, value in owner.hparams_initial.items()}
+    return {"model": type(run.module).__qualname__, "hparams": {key: _text(value) for key, value in values.items()}}
+
+
+def has_nan(tensors: Any) -> bool:
+    """Whether any of these parameters has gone NaN."""
+    with torch.no_grad():
+        floats = [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_meta]
+        # A sum is NaN whenever an element is, and needs no memory.
+        return any(bool(tensor.sum().isnan()) and bool(tensor.isnan().any()) for tensor in floats)
+
+
+def _text(value: Any) -> str:
+    """A description that is the same in every process: no addresses, and sets in order."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_text, value)))
+    if isinstance(value, dict):
+        return repr({str(key): _text(item) for key, item in value.items()})
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

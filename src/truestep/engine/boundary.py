@@ -1,0 +1,166 @@
+"""What follows a batch, a window or an epoch, in its fixed order.
+
+The tasks still owed are a list of names in the run's position. A snapshot holds that list, and a resumed run works
+it off like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from truestep.checkpoint.progress import capture_progress
+from truestep.engine.evaluate import evaluate, evaluation_mode
+from truestep.engine.hooks import SAVERS
+from truestep.engine.schedulers import step_schedulers
+from truestep.engine.states import RunningStage
+from truestep.engine.update import Step
+from truestep.schedule.position import BY_TIME_LIMIT
+
+if TYPE_CHECKING:
+    from truestep.engine.run import Run
+
+BEFORE_EPOCH = ("epoch_start_hooks", "open_pass")
+AFTER_BATCH = ("batch_end_hooks", "step_saves")
+AFTER_WINDOW = ("batch_end_hooks", "log", "step_saves", "validate", "step_plateaus", "validation_saves")
+AFTER_EPOCH = (
+    "last_log",
+    "last_validation",
+    "step_plateaus",
+    "epoch_end_hooks",
+    "epoch_log",
+    "epoch_plateaus",
+    "last_validation_saves",
+    "epoch_saves",
+    "next_epoch",
+)
+
+
+def settle(run: Run) -> None:
+    """Do what is owed."""
+    owed, called = run.position.owed, run.position.called
+    while owed:
+        _TASKS[owed[0]](run)
+        del owed[0]
+        called.clear()
+
+
+def _open_pass(run: Run) -> None:
+    run.step = Step(run)
+    feed = run.feeds["train"]
+    feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
+    if run.clock.epoch or not feed.is_open:
+        feed.open()
+
+
+def _after_batch_end_hooks(run: Run) -> None:
+    # The loop calls the hooks itself: a resumed run no longer has the batch to give them.
+    if run.metrics.watched:
+        run.metrics.refresh()
+
+
+def _log(run: Run) -> None:
+    cadence = run.plan.log_cadence
+    if cadence and run.loggers:
+        stopping = run.stop_requests and run.stop_requests != {BY_TIME_LIMIT}
+        if run.ledger.take("log", cadence) or stopping:
+            run.write_row(run.metrics.step_row())
+
+
+def _last_log(run: Run) -> None:
+    """A time limit writes the last step's row, which a longer run does not have."""
+    unlogged = run.ledger.mark("log").windows != run.clock.windows
+    if run.paused and run.stop_requests == {BY_TIME_LIMIT} and run.plan.log_cadence and unlogged:
+        run.write_row(run.metrics.step_row())
+
+
+def _step_saves(run: Run) -> None:
+    run.io.check()
+    if run.hooks[_STEP_SAVERS]:
+        run.hooks.call_owed(_STEP_SAVERS, *run.last_batch)
+    if not run.position.held:
+        run.last_batch = (None, None, run.last_batch[2])
+
+
+def _validate(run: Run, for_stop: bool = False) -> None:
+    if not run.validation_due(for_stop=for_stop):
+        return
+    run.signals.act()
+    position = run.position
+    run.hooks.call_module("on_validation_model_zero_grad")
+    if not run.paused:
+        run.frozen = capture_progress(run)
+
+    def measured() -> None:
+        """From here on the validation counts, and a resumed run does not repeat it."""
+        position.validated_at, position.savers_await_validation = run.clock.windows, True
+        position.owed[0] = "validation_end_hooks"
+        if not run.paused:
+            run.frozen = None
+            run.read_time()
+            run.ledger.serve("validation")
+        run.hooks.call_owed("on_validation_end")
+
+    evaluate(run, RunningStage.VALIDATING, measured)
+    if not run.paused:
+        run.frozen = None
+
+
+def _validation_end_hooks(run: Run) -> None:
+    with evaluation_mode(run, RunningStage.VALIDATING):
+        run.hooks.call_owed("on_validation_end")
+
+
+def _validation_saves(run: Run, last: bool = False) -> None:
+    # At an epoch's last boundary they wait for its schedulers and stop decisions.
+    if run.position.savers_await_validation and (last or not run.epoch_ending()):
+        run.hooks.call_owed(f"{SAVERS}on_validation_end")
+        run.position.savers_await_validation = False
+
+
+def _epoch_end_hooks(run: Run) -> None:
+    run.metrics.close_pass()
+    run.metrics.refresh()
+    run.hooks.call_owed("on_train_epoch_end")
+
+
+def _epoch_log(run: Run) -> None:
+    run.write_row(run.metrics.epoch_row())
+    run.metrics.end_pass()
+    run.position.epochs_wound_up += 1
+
+
+def _epoch_plateaus(run: Run) -> None:
+    step_schedulers(run, "epoch", plateau=True)
+    step_schedulers(run, "step", plateau=True)
+
+
+def _next_epoch(run: Run) -> None:
+    clock, position = run.clock, run.position
+    clock.epochs = clock.epoch = clock.epoch + 1
+    position.in_epoch = position.settling = False
+    run.feeds["train"].close()
+    if run.paused and not run.finished():  # The stop request was taken back while the epoch was wound up.
+        run.frozen, run.paused = None, False
+
+
+_STEP_SAVERS = f"{SAVERS}on_train_batch_end"
+_TASKS: dict[str, Callable[[Run], None]] = {
+    "epoch_start_hooks": lambda run: run.hooks.call_owed("on_train_epoch_start"),
+    "open_pass": _open_pass,
+    "batch_end_hooks": _after_batch_end_hooks,
+    "log": _log,
+    "step_saves": _step_saves,
+    "validate": _validate,
+    "validation_end_hooks": _validation_end_hooks,
+    "step_plateaus": lambda run: step_schedulers(run, "step", plateau=True),
+    "validation_saves": _validation_saves,
+    "last_log": _last_log,
+    "last_validation": lambda run: _validate(run, for_stop=True),
+    "epoch_end_hooks": _epoch_end_hooks,
+    "epoch_log": _epoch_log,
+    "epoch_plateaus": _epoch_plateaus,
+    "last_validation_saves": lambda run: _validation_saves(run, last=True),
+    "epoch_saves": lambda run: run.hooks.call_owed(f"{SAVERS}on_train_epoch_end"),
+    "next_epoch": _next_epoch,
+}

@@ -1,0 +1,205 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from truestep.checkpoint.progress import capture_progress, capture_switches
+from truestep.engine.boundary import AFTER_BATCH, AFTER_EPOCH, AFTER_WINDOW, BEFORE_EPOCH, settle
+from truestep.engine.evaluate import sanity_check
+from truestep.engine.loading import feed_for, reload_if_due
+from truestep.engine.resume import carry_on
+from truestep.engine.schedulers import step_schedulers
+from truestep.engine.update import Step
+from truestep.runtime.containers import batch_size
+from truestep.runtime.randomness import capture_random, find_generators
+from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from truestep.engine.run import Run
+
+
+def fit(run: Run, resumed: dict[str, Any] | None) -> None:
+    """Train until a limit is reached or a stop is granted. `resumed` is the progress to carry on from."""
+    position = run.position
+    if not _begin(run, resumed):
+        return
+    settle(run)
+    while position.in_epoch or not run.finished():
+        if not position.in_epoch:
+            _open_epoch(run)
+        while not run.epoch_ending():
+            if not _train_batch(run):
+                _end_early(run, data_ended=True)
+        if position.held:
+            _end_early(run, data_ended=False)
+        _close_epoch(run)
+    run.signals.act()
+    run.frozen = run.frozen or capture_progress(run)
+    reasons = [f"a limit of {limit}" for limit in run.plan.limits if limit.reached(run.clock)]
+    rank_zero_info(f"Training stopped at step {run.clock.steps}, by {' and '.join(reasons or run.stop_requests)}.")
+    run.hooks.call("on_train_end")
+
+
+def _train_batch(run: Run) -> bool:
+    """Train on the next batch and settle its boundary. False if there is none, or a hook refuses it."""
+    clock, position, hooks, metrics, step = run.clock, run.position, run.hooks, run.metrics, run.step
+    feed, budget = run.feeds["train"], run.plan.pass_limits["train"].budget
+    if run.signals.received:
+        run.signals.act()
+    if budget and budget.reached(clock, position.epoch_start):
+        return False
+    item = step.fetch(feed)
+    batch_idx = clock.batches - position.epoch_start.batches
+    if item is None:
+        if not batch_idx:
+            raise MisconfigurationException(
+                f"The training data gave no batch in epoch {clock.epoch}. It is empty, or it is a generator or "
+                "iterator that is used up: give something that can be iterated again, or stop with `max_epochs`."
+            )
+        return False
+
+    metrics.batch = batch = run.prepare_batch(item[0], item[2])
+    metrics.batch_size = samples = int(step.count_samples(batch)) if step.count_samples else batch_size(batch)
+    if samples is None and "samples" in run.counted_units:
+        raise MisconfigurationException(
+            "Samples are being counted, but the batch holds no tensor. Add `count_samples(self, batch)` to the module."
+        )
+    tokens = int(step.count_tokens(batch)) if step.count_tokens else 0
+    left = 1 if feed.is_last else run.epoch_length - batch_idx
+    if not position.held:
+        position.window = int(min(run.plan.accumulate_grad_batches, left))
+    closes = left <= 1 or position.held + 1 >= position.window
+    position.settling, metrics.boundary = False, clock.windows + 1
+
+    hooks.follow_callbacks()
+    if (
+        batch is not None
+        and hooks["on_train_batch_start"]
+        and hooks.call("on_train_batch_start", batch, batch_idx) == -1
+    ):
+        return False
+    run.in_step = True
+    if batch is None:
+        rank_zero_warn("The training data gave None for a batch, which is skipped.")
+        outputs: Any = None
+        if closes and position.held:
+            step.update_late()
+    elif not step.automatic:
+        outputs = step.manual(batch, batch_idx)
+    elif closes and not step.steps_directly():
+        outputs = step.update_through_closure(batch, batch_idx)
+    else:
+        outputs = step.forward_backward(batch, batch_idx)
+        if closes:
+            step.update(position.held + 1)
+    stepped = step.automatic and (batch is not None or position.held > 0)
+
+    feed.trained()
+    clock.batches += 1
+    clock.samples += samples or 0
+    clock.tokens += tokens
+    position.held += batch is not None or position.held > 0
+    run.read_time()
+    if closes:
+        _close_window(run, stepped)
+    if left <= 1:
+        _end_data(run)
+    run.in_step, run.last_batch = False, (outputs, batch, batch_idx)
+    position.owed += AFTER_WINDOW if closes else AFTER_BATCH
+    if hooks["on_train_batch_end"]:
+        hooks.call_owed("on_train_batch_end", outputs, batch, batch_idx)
+    settle(run)
+    return True
+
+
+def _close_window(run: Run, stepped: bool) -> None:
+    """Advance the clock past a window whose update has been made, and step the step schedulers."""
+    clock, position = run.clock, run.position
+    clock.windows += 1
+    clock.padded_batches += max(run.plan.accumulate_grad_batches, position.held)
+    clock.steps += stepped
+    position.held, position.settling, run.metrics.boundary = 0, True, clock.windows
+    if run.step.applied and (stepped or not run.step.automatic):
+        clock.updates += 1
+        if run.schedulers:
+            step_schedulers(run, "step", plateau=False)
+    if run.hooks["on_window_end"]:
+        run.hooks.call("on_window_end")
+
+
+def _end_data(run: Run) -> None:
+    run.clock.epochs += 1
+    run.feeds["train"].close()
+    step_schedulers(run, "epoch", plateau=False)
+
+
+def _end_early(run: Run, data_ended: bool) -> None:
+    """Act on an end that was seen only after the last batch: the data ran dry, a hook refused, or a stop came."""
+    window_open, run.in_step = run.position.held > 0, True
+    if window_open:
+        run.step.update_late()
+        _close_window(run, stepped=True)
+    if data_ended:
+        _end_data(run)
+    run.in_step = False
+    if window_open:
+        run.position.owed += AFTER_WINDOW[1:]
+        settle(run)
+
+
+def _open_epoch(run: Run) -> None:
+    position = run.position
+    if reload_if_due(run, "train"):
+        _open_new_feed(run)
+    feed = run.feeds["train"]
+    feed.set_epoch(run.clock.epoch)
+    position.in_epoch, position.epoch_start = True, run.clock.copy()
+    run.hooks.clear()
+    replayed = run.hooks.of_users("on_train_epoch_start")
+    position.epoch_random = capture_random(find_generators(feed.loaders.flattened)) if replayed else None
+    position.owed += BEFORE_EPOCH
+    settle(run)
+
+
+def _close_epoch(run: Run) -> None:
+    run.position.settling, run.metrics.boundary = True, run.clock.windows
+    if not run.clock.data_ended:
+        # A longer run carries on from here, as if the winding up had not happened.
+        run.frozen, run.paused = capture_progress(run), True
+    run.position.owed += AFTER_EPOCH
+    settle(run)
+
+
+def _open_new_feed(run: Run) -> None:
+    """Open the pass that Lightning opens on getting a loader. After the first epoch it only draws random numbers."""
+    feed = feed_for(run, "train")
+    run.plan.check_epoch_length(run.epoch_length, run.validates)
+    feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
+    if not run.clock.epoch or feed.repeatable:
+        feed.set_epoch(run.clock.epoch)
+        feed.open()
+
+
+def _begin(run: Run, resumed: dict[str, Any] | None) -> bool:
+    """Everything up to and including `on_train_start`. False if there is nothing to train."""
+    if run.plan.pass_limits["train"].off:
+        if resumed is None:
+            sanity_check(run)
+        return False
+    run.step = Step(run)
+    run.switches_at_start = capture_switches(run.module)
+    if resumed is not None:
+        carry_on(run, resumed)
+    else:
+        sanity_check(run)
+        _open_new_feed(run)
+        if run.finished():
+            return False
+        if run.validates and run.plan.validates_in(run.clock.epoch):
+            feed_for(run, "val")
+        run.start_time()
+        run.hooks.call("on_train_start")
+    run.step, run.training_began = Step(run), True
+    return True

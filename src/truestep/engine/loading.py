@@ -1,0 +1,123 @@
+"""From the loaders that were given, or the hooks that make them, to feeds and to batches on the device."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from truestep.data.combined import CombinedLoader, length_of
+from truestep.data.feed import Feed
+from truestep.data.samplers import unshuffled
+from truestep.engine.hooks import overrides
+from truestep.runtime.containers import move_data_to_device
+from truestep.runtime.precision import Precision
+from truestep.runtime.randomness import capture_random
+from truestep.runtime.seed import pl_worker_init_function, workers_are_seeded
+from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
+
+if TYPE_CHECKING:
+    from truestep.engine.run import Run
+
+
+@dataclass
+class HookOf:
+    """Loaders that come from this module's or datamodule's hook."""
+
+    owner: Any
+
+
+def has_source(run: Run, kind: str) -> bool:
+    source = run.sources.get(kind)
+    return overrides(source.owner, f"{kind}_dataloader") if isinstance(source, HookOf) else source is not None
+
+
+def feed_for(run: Run, kind: str) -> Feed:
+    """The feed of "train", "val", "test" or "predict" data, made on first use."""
+    if kind not in run.feeds:
+        load(run, kind)
+    return run.feeds[kind]
+
+
+def reload_if_due(run: Run, kind: str) -> bool:
+    due = kind in run.feeds and run.plan.reload_due(run.loaded_at[kind]["clock"]["epoch"], run.clock.epoch)
+    if due:
+        load(run, kind)
+    return due
+
+
+def load(run: Run, kind: str) -> None:
+    """Make the feed anew. No batch is fetched."""
+    if kind in run.feeds:
+        run.feeds.pop(kind).shut_down()
+    run.loaded_at[kind] = {"clock": run.clock.state_dict(), "random": capture_random()}
+    source = run.sources[kind]
+    if isinstance(source, HookOf):
+        outer, run.metrics.hook = run.metrics.hook, f"{kind}_dataloader"
+        source = getattr(source.owner, run.metrics.hook)()
+        run.metrics.hook = outer
+    if isinstance(source, CombinedLoader):
+        loaders = CombinedLoader(source.iterables, source._mode)
+    else:
+        loaders = CombinedLoader(source, "max_size_cycle" if kind == "train" else "sequential")
+    if not loaders.flattened and kind == "train":
+        raise InvalidArgument(f"The training data is {source!r}, which holds no loader.")
+    loaders.flattened = [_prepared(run, kind, loader) for loader in loaders.flattened]
+    limit = run.plan.pass_limits[kind]
+    lengths = [limit.of(length_of(loader)) for loader in loaders.flattened]
+    run.feeds[kind] = Feed(loaders, lengths, resumable=kind == "train")
+    if kind == "val" and not loaders.flattened:
+        run.validates = False
+
+
+def _prepared(run: Run, kind: str, loader: Any) -> Any:
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        hint = f" Does `{kind}_dataloader` return its loader?" if loader is None else ""
+        raise InvalidArgument(f"The {kind} data must be an iterable such as a DataLoader, not {loader!r}.{hint}")
+    if length_of(loader) == 0:
+        hint = " With `drop_last=True` it needs at least `batch_size` rows." * getattr(loader, "drop_last", False)
+        raise MisconfigurationException(
+            f"The {kind} loader is empty: its length is 0.{hint} Give it data, or set `limit_{kind}_batches=0`."
+        )
+    if run.overfit and kind in ("train", "val"):
+        loader = unshuffled(loader)
+    if isinstance(loader, DataLoader) and loader.worker_init_fn is None and workers_are_seeded():
+        loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=run.runtime.rank)
+    return loader
+
+
+def batch_preparer(run: Run, device: torch.device, convert: bool = True) -> Callable[[Any, int], Any]:
+    """A function that converts a batch, and moves it through whichever transfer hooks were written."""
+    precision = run.runtime.precision
+
+    def hook(name: str) -> Any:
+        owner = next((owner for owner in (run.datamodule, run.module) if overrides(owner, name)), None)
+        return None if owner is None else getattr(owner, name)
+
+    before, transfer, after = map(
+        hook, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    )
+    converts = convert and type(precision).convert_input is not Precision.convert_input
+
+    def prepare(batch: Any, loader: int) -> Any:
+        if converts:
+            batch = precision.convert_input(batch)
+        if before:
+            batch = before(batch, loader)
+        batch = transfer(batch, device, loader) if transfer else move_data_to_device(batch, device)
+        return after(batch, loader) if after else batch
+
+    return prepare
+
+
+def positional_capacity(function: Callable[..., Any]) -> float:
+    """How many positional arguments a function takes."""
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return float("inf")
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)

@@ -1,0 +1,192 @@
+"""Forward, backward and the optimizer's step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from truestep.data.feed import Feed
+from truestep.engine.hooks import overrides
+from truestep.engine.loading import positional_capacity
+from truestep.engine.optimizer_wrapper import LightningOptimizer
+from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_warn
+
+if TYPE_CHECKING:
+    from truestep.engine.run import Run
+
+Closure = Callable[[], Any]
+
+
+class Step:
+    """The module's training step and its update, with the overrides that apply looked up once."""
+
+    def __init__(self, run: Run) -> None:
+        module = run.module
+        self.run, self.scaler = run, run.runtime.precision.scaler
+        self.automatic: bool = module.automatic_optimization
+        self.count_samples = module.count_samples if overrides(module, "count_samples") else None
+        self.count_tokens = module.count_tokens if overrides(module, "count_tokens") else None
+        self.applied = True
+        """Whether the last update went through, and was not dropped by the loss scaler."""
+        self._call = run.bind_step("training_step")
+        self.fetch = run.timed("[Feed].train_dataloader_next", Feed.take)
+        self.backward = run.timed(f"[LightningModule]{type(module).__name__}.backward", self._backward)
+        self.step_optimizer = run.timed(
+            f"[LightningModule]{type(module).__name__}.optimizer_step", self._step_optimizer
+        )
+        self._takes_index = positional_capacity(module.training_step) > 1
+        self._own = {name: overrides(module, name) for name in ("backward", "optimizer_step", "optimizer_zero_grad")}
+        self._own_clipping = overrides(module, "configure_gradient_clipping")
+        if run.plan.accumulate_grad_batches > 1 and any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers):
+            raise MisconfigurationException(
+                "LBFGS evaluates the loss several times a step, which an accumulation window cannot repeat. "
+                "Set `accumulate_grad_batches=1`, and use a larger batch."
+            )
+
+    def steps_directly(self) -> bool:
+        """Whether the optimizer is known to need no closure."""
+        kind = type(self.run.optimizers[0])
+        return kind.__module__.startswith("torch.optim.") and kind is not LBFGS and not self._own["optimizer_step"]
+
+    def manual(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        self.run.metrics.hook = "training_step"
+        returned = self._call(batch, batch_idx) if self._takes_index else self._call(batch)
+        if returned is None or isinstance(returned, Mapping):
+            return dict(returned or {})
+        return {"loss": _loss_in(returned).detach()}
+
+    def forward_backward(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Add one batch's share to the window's gradient. Gives the step's outputs."""
+        run = self.run
+        position, hooks = run.position, run.hooks
+        run.metrics.hook = "training_step"
+        returned = self._call(batch, batch_idx) if self._takes_index else self._call(batch)
+        loss = returned if returned is None or isinstance(returned, Tensor) else _loss_in(returned)
+        if loss is not None and position.window > 1:
+            loss = loss / position.window
+        if not position.held:
+            optimizer, position.has_gradient = run.optimizers[0], False
+            if hooks["on_before_zero_grad"]:
+                hooks.call("on_before_zero_grad", optimizer)
+            if self._own["optimizer_zero_grad"]:
+                hooks.call_module("optimizer_zero_grad", run.clock.epoch, batch_idx, optimizer)
+            else:
+                optimizer.zero_grad()
+        if loss is None:
+            rank_zero_warn("`training_step` returned None, so the batch adds nothing to the gradient.")
+            return {}
+        self.backward(loss)
+        position.has_gradient = True
+        return {"loss": loss.detach()} if isinstance(returned, Tensor) else {**returned, "loss": loss.detach()}
+
+    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        hooks = self.run.hooks
+        if self.scaler:
+            loss = self.scaler.scale(loss)
+        if hooks["on_before_backward"]:
+            hooks.call("on_before_backward", loss)
+        if self._own["backward"]:
+            hooks.call_module("backward", loss, *args, **kwargs)
+        else:
+            loss.backward(*args, **kwargs)
+        if hooks["on_after_backward"]:
+            hooks.call("on_after_backward")
+
+    def update_through_closure(self, batch: Any, batch_idx: int, *, has_batch: bool = True) -> dict[str, Any]:
+        """Let the optimizer, or the module's `optimizer_step`, run the window's last batch."""
+        run = self.run
+        outputs: list[dict[str, Any]] = []
+
+        @torch.enable_grad()
+        def closure() -> Tensor | None:
+            outputs[:] = [self.forward_backward(batch, batch_idx) if has_batch else run.last_batch[0] or {}]
+            self.rescale(run.position.held + has_batch)
+            return outputs[0].get("loss")
+
+        optimizer = LightningOptimizer(run.optimizers[0], run)
+        run.hooks.call_module("optimizer_step", run.clock.epoch, batch_idx, optimizer, closure)
+        if not outputs:
+            raise MisconfigurationException(
+                "The closure was never called, so the batch did not run. Pass it on, as in "
+                "`optimizer.step(closure=optimizer_closure)`, or call it yourself."
+            )
+        return outputs[0]
+
+    def update(self, batches: int) -> None:
+        """Step the optimizer on the gradient of a window that holds this many batches."""
+        if batches != self.run.position.window:
+            self.rescale(batches)
+        self.step_optimizer(self.run.optimizers[0])
+
+    def update_late(self) -> None:
+        """Step on a window whose end was seen only after its last batch."""
+        if self.steps_directly():
+            self.update(self.run.position.held)
+        else:
+            self.update_through_closure(None, self.run.epoch_batches - 1, has_batch=False)
+
+    def rescale(self, batches: int) -> None:
+        """Make the gradient the mean over the batches that the window really holds."""
+        position = self.run.position
+        if batches != position.window:
+            for parameter in self.run.runtime.precision.main_params(self.run.optimizers[0]):
+                if parameter.grad is not None:
+                    parameter.grad.mul_(position.window / batches)
+            position.window = batches
+
+    def _step_optimizer(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
+        """One optimizer step, with unscaling, hooks and clipping between the closure and the update."""
+        self.applied = True
+        if self.scaler:
+            return self._step_scaled(self.scaler, optimizer, closure, kwargs)
+        if closure is None:
+            self._before_step(optimizer)
+            return optimizer.step(**kwargs)
+
+        def closure_then_hooks() -> Any:
+            result = closure()
+            self._before_step(optimizer)
+            return result
+
+        return optimizer.step(closure=closure_then_hooks, **kwargs)
+
+    def _step_scaled(
+        self, scaler: torch.amp.GradScaler, optimizer: Optimizer, closure: Closure | None, kwargs: dict[str, Any]
+    ) -> Any:
+        result = closure() if closure else None
+        has_gradient = self.run.position.has_gradient or not self.automatic
+        if has_gradient:
+            scaler.unscale_(optimizer)
+        self._before_step(optimizer)
+        if has_gradient:
+            scale = scaler.get_scale()
+            scaler.step(optimizer, **kwargs)
+            scaler.update()
+            self.applied = scaler.get_scale() >= scale
+        return result
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        run = self.run
+        if run.hooks["on_before_optimizer_step"]:
+            run.hooks.call("on_before_optimizer_step", optimizer)
+        if self.automatic and (run.gradient_clip_val or self._own_clipping):
+            outer, run.metrics.hook = run.metrics.hook, "configure_gradient_clipping"
+            run.module.configure_gradient_clipping(
+                optimizer, gradient_clip_val=run.gradient_clip_val, gradient_clip_algorithm=run.gradient_clip_algorithm
+            )
+            run.metrics.hook = outer
+
+
+def _loss_in(returned: Any) -> Tensor:
+    loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+    if not isinstance(loss, Tensor):
+        found = f"a dict with the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned).__name__
+        raise MisconfigurationException(
+            f'`training_step` returns the loss tensor, a dict with it under "loss", or None, but it returned {found}.'
+        )
+    return loss

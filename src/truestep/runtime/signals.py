@@ -1,0 +1,65 @@
+"""SIGTERM and Ctrl-C. A handler only takes note; the loop acts at its next boundary."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from truestep.utilities.exceptions import SIGTERMException
+
+
+class Signals:
+    """The signal that a run has received and not yet acted on."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.forced = False
+        """Whether a second Ctrl-C cut in, perhaps halfway through an update."""
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Take note of signals, and give the previous handlers back afterwards."""
+        self.received, self.forced = 0, False
+        previous: dict[int, Any] = {}
+
+        def note(number: int, frame: FrameType | None) -> None:
+            if number == signal.SIGINT and self.received == signal.SIGINT:
+                self.forced = True
+                raise KeyboardInterrupt
+            self.received = number
+            if number != signal.SIGINT and callable(previous[number]):
+                previous[number](number, frame)
+
+        if threading.current_thread() is threading.main_thread():
+            if signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
+                previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, note)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                previous[signal.SIGINT] = signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def act(self) -> None:
+        """End the run if a signal came."""
+        if self.received:
+            raise KeyboardInterrupt if self.received == signal.SIGINT else SIGTERMException(128 + self.received)
+
+
+def obey_only_parent() -> None:
+    """In a loader worker: outlive a SIGTERM sent to the whole job, so that the trainer can finish its step and save."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,242 @@
+"""One call of fit, validate, test or predict, from its checks to its teardown."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from truestep.callbacks import ModelCheckpoint
+from truestep.checkpoint import snapshot
+from truestep.core.hyperparameters import hyperparameters_to_log
+from truestep.engine.evaluate import evaluate, predict
+from truestep.engine.fit import fit
+from truestep.engine.hooks import overrides
+from truestep.engine.loading import batch_preparer, has_source
+from truestep.engine.optimizers import configure_optimizers
+from truestep.engine.states import RunningStage, TrainerFn, TrainerStatus
+from truestep.schedule.position import Position
+from truestep.trainer.assembly import with_module_callbacks
+from truestep.trainer.checkpoint_path import open_checkpoint
+from truestep.trainer.removed import refuse_removed_hooks
+from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from truestep import Trainer
+    from truestep.engine.run import Run
+
+_STAGES = {
+    TrainerFn.FITTING: RunningStage.TRAINING,
+    TrainerFn.VALIDATING: RunningStage.VALIDATING,
+    TrainerFn.TESTING: RunningStage.TESTING,
+    TrainerFn.PREDICTING: RunningStage.PREDICTING,
+}
+
+
+def execute(trainer: Trainer, fn: TrainerFn, ckpt_path: Any, weights_only: bool | None, keep: bool = True) -> Any:
+    """Run one call on the module and data that are attached. `keep` is predict's `return_predictions`."""
+    run, state, result = trainer._run, trainer.state, None
+    state.fn, state.stage, state.status = fn, _STAGES[fn], TrainerStatus.RUNNING
+    with ExitStack() as stack:
+        try:
+            resumed = _set_up(trainer, ckpt_path, weights_only)
+            stack.enter_context(run.signals.watched())
+            run.module.zero_grad()
+            if fn is TrainerFn.FITTING:
+                with torch.enable_grad(), _anomaly_mode(trainer):
+                    fit(run, resumed)
+            elif fn is TrainerFn.PREDICTING:
+                result = predict(run, keep)
+            else:
+                result = evaluate(run, _STAGES[fn])
+            _release(run)
+            if fn is TrainerFn.FITTING:
+                run.hooks.call("on_fit_end")
+            _call_everyone(run, "teardown")
+            run.io.wait()
+            run.signals.act()
+        except BaseException as exception:
+            _interrupt(trainer, exception)
+            if isinstance(exception, KeyboardInterrupt):
+                raise SystemExit(130) from None
+            raise
+    for logger in run.loggers:
+        logger.finalize("success")
+    run.profiler.describe()
+    run.profiler.teardown(fn)
+    state.stage, state.status = None, TrainerStatus.FINISHED
+    return result
+
+
+def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    """Everything before the loop. Gives the progress that a fit is to carry on from."""
+    run, module, fitting = trainer._run, trainer._run.module, trainer.state.fn is TrainerFn.FITTING
+    run.training_began = run.rescued = run.in_step = run.replaying = False
+    run.feeds.clear()
+    run.hooks.clear()
+    if overrides(module, "configure_callbacks") and (brought := run.hooks.call_module("configure_callbacks")):
+        run.callbacks[:] = with_module_callbacks(run.callbacks, brought)
+    for callback in run.callbacks:
+        callback.log, callback.log_dict = _ModuleLog(run, "log"), _ModuleLog(run, "log_dict")
+    _check(run)
+    if fitting:
+        _begin_fit(run)
+
+    for owner in (run.datamodule, module):
+        if overrides(owner, "prepare_data"):
+            if not (run.runtime.local_rank if owner.prepare_data_per_node else run.runtime.rank):
+                owner.prepare_data()
+            run.runtime.barrier()
+    assert trainer.accelerator is not None
+    trainer.accelerator.setup_device(run.runtime.device)
+    checkpoint = open_checkpoint(trainer, ckpt_path, weights_only)
+    source = str(run.ckpt_path)
+    for logger in run.loggers:
+        getattr(logger, "experiment", None)  # Claims the version's folder, before anything asks where that is.
+    run.profiler.setup(
+        str(run.state.fn), run.runtime.local_rank if run.runtime.world_size > 1 else None, trainer.log_dir
+    )
+    _call_everyone(run, "setup")
+    if overrides(module, "configure_model"):
+        with trainer.init_module():
+            run.hooks.call_module("configure_model")
+    trainer.accelerator.setup(trainer)
+    # In its own precision first, so that wider weights are not rounded on their way in.
+    run.runtime.precision.convert_module(module)
+    if checkpoint is not None:
+        snapshot.restore_module(run, checkpoint, source)
+        if fitting:
+            snapshot.restore_callbacks(run, checkpoint)
+
+    run.metrics.clear()
+    run.runtime.place(module)
+    run.prepare_batch = batch_preparer(run, run.runtime.device)
+    if fitting:
+        run.validates = _has_validation(run)
+        configure_optimizers(run)
+        run.hooks.call("on_fit_start")
+    if run.loggers and trainer.enable_autolog_hparams:
+        hyperparameters = hyperparameters_to_log(module, run.datamodule)
+        for logger in run.loggers:
+            if hyperparameters is not None:
+                logger.log_hyperparams(hyperparameters)
+            logger.log_graph(module)
+            logger.save()
+    return snapshot.restore_training(run, checkpoint, source) if fitting and checkpoint is not None else None
+
+
+def _check(run: Run) -> None:
+    """Refuse what is already known not to work."""
+    module, stage = run.module, run.state.stage
+    assert stage is not None
+    kind, name = stage.dataloader_prefix, type(module).__name__
+    for owner in (module, *run.callbacks):
+        refuse_removed_hooks(owner)
+    needed = {"train": ("training_step", "configure_optimizers"), "val": ("validation_step",), "test": ("test_step",)}
+    for method in needed.get(kind, ()):
+        if not overrides(module, method):
+            raise MisconfigurationException(f"`trainer.{run.state.fn}` needs a `{method}` method, and {name} has none.")
+    if kind == "predict" and not overrides(module, "predict_step") and module.forward.__name__.startswith("_forward"):
+        raise MisconfigurationException(f"`trainer.predict` needs `predict_step` or `forward`, and {name} has neither.")
+    # `setup` may yet attach the hook, so an absent one is certain only where there is no `setup`.
+    may_appear = any(overrides(owner, "setup") for owner in (module, run.datamodule))
+    if not has_source(run, kind) and not may_appear and not run.plan.pass_limits[kind].off:
+        raise MisconfigurationException(
+            f"`trainer.{run.state.fn}` has no data. Pass a loader or a datamodule, or write `{kind}_dataloader`."
+        )
+    run.counted_units = set()
+    budgets = [run.plan.pass_limits[k].budget for k in (("train", "val") if kind == "train" else (kind,))]
+    for unit in {budget.unit for budget in budgets if budget} | (run.plan.units if kind == "train" else set()):
+        run.require_unit(unit, "An interval or a limit of the Trainer")
+    if kind == "train" and not module.automatic_optimization:
+        for option, is_set in (
+            ("gradient_clip_val", run.gradient_clip_val),
+            ("accumulate_grad_batches", run.plan.accumulate_grad_batches != 1),
+        ):
+            if is_set:
+                raise MisconfigurationException(
+                    f"`Trainer({option}=...)` has no effect in manual optimization. Remove it, and do it in "
+                    "`training_step`, or use automatic optimization."
+                )
+
+
+def _begin_fit(run: Run) -> None:
+    """A later fit on the same Trainer goes on counting, and starts a new epoch."""
+    plan, clock, old = run.plan, run.clock, run.position
+    plan.check()
+    if plan.max_epochs is None:
+        bounded = plan.limits or any(getattr(callback, "_duration", None) is not None for callback in run.callbacks)
+        if not bounded:
+            rank_zero_warn("No limit was given, so `max_epochs` is 1000. To train without end, give `max_epochs=-1`.")
+        plan.max_epochs = -1 if bounded else 1000
+    clock.epoch = clock.epochs
+    run.position = Position(validated_at=old.validated_at, evaluated_batches=old.evaluated_batches)
+    run.stop_requests.clear()
+    run.frozen, run.paused, run.weights_replaced, run.switched = None, False, False, {}
+
+
+def _has_validation(run: Run) -> bool:
+    has_data, has_step = has_source(run, "val"), overrides(run.module, "validation_step")
+    if has_data and not has_step:
+        rank_zero_warn("There is validation data but no `validation_step`, so there is no validation.")
+    return has_data and has_step and not run.plan.pass_limits["val"].off
+
+
+def _call_everyone(run: Run, hook: str) -> None:
+    if run.datamodule is not None:
+        getattr(run.datamodule, hook)(stage=run.state.fn)
+    run.hooks.call(hook, stage=run.state.fn)
+
+
+def _anomaly_mode(trainer: Trainer) -> Any:
+    return torch.autograd.set_detect_anomaly(True) if trainer._detect_anomaly else ExitStack()
+
+
+def _release(run: Run) -> None:
+    """Let go of workers, batches and the device, and wait for background saves."""
+    for feed in run.feeds.values():
+        feed.shut_down()
+    run.metrics.refresh()
+    run.metrics.hook = run.metrics.batch = None
+    run.last_batch = (None, None, 0)
+    run.io.wait()
+    run.io.teardown()
+    run.runtime.release(run.module, run.optimizers)
+    run.trainer.accelerator.teardown()
+
+
+def _interrupt(trainer: Trainer, exception: BaseException) -> None:
+    """Tell everyone, save a run that a signal is ending, and clean up even if that fails too."""
+    run = trainer._run
+    run.state.status = TrainerStatus.INTERRUPTED
+    with ExitStack() as cleanup:
+        for logger in run.loggers:
+            cleanup.callback(logger.finalize, "failed")
+        cleanup.callback(run.profiler.teardown, run.state.fn)
+        cleanup.callback(_release, run)
+        run.hooks.call("on_exception", exception)
+        if run.datamodule is not None:
+            run.datamodule.on_exception(exception)
+        saver = next((callback for callback in run.callbacks if isinstance(callback, ModelCheckpoint)), None)
+        if run.signals.received and run.worth_rescuing and not run.in_step and not run.rescued and saver is not None:
+            saver.save_interrupted(trainer)
+        if run.signals.received:
+            rank_zero_info(f"A signal ended the run at step {run.clock.steps}.")
+    run.state.stage = None
+
+
+class _ModuleLog:
+    """A callback's `self.log`, which goes to the module that is running."""
+
+    def __init__(self, run: Run | None, method: str) -> None:
+        self.run, self.method = run, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if self.run is None:
+            raise MisconfigurationException(f"A callback can call `self.{self.method}` only while a Trainer runs it.")
+        getattr(self.run.module, self.method)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModuleLog, (None, self.method)
