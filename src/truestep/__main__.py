@@ -1,0 +1,3 @@
+from truestep.commands.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `truestep` command, one module for each subcommand."""

@@ -1,0 +1,1 @@
+"""Lightning's import names, and the private names that libraries built on it reach for."""
