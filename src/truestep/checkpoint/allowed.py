@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import os
 import pathlib
 import pickle
@@ -41,6 +42,9 @@ _ORDINARY: dict[str, Any] = {
 # A path of the other operating system can be named here, but not opened.
 _ORDINARY["pathlib.PosixPath"] = pathlib.PurePosixPath if os.name == "nt" else pathlib.PosixPath
 _ORDINARY["pathlib.WindowsPath"] = pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath
+
+_OMEGACONF_STATE = {"_metadata", "_parent", "_flags_cache", "_content", "_val", "enum_type", "fields"}
+_REFERENCE = re.compile(r"\$\{[^${}:]*\}")
 
 
 class Refused(pickle.UnpicklingError):
@@ -96,6 +100,42 @@ def resolve(module: str, name: str) -> Any:
     for part in name.split("."):
         found = vars(found).get(part) if issubclass(type(found), types.ModuleType | type) else None
     return _resolve_numpy(full_name, found) if module.partition(".")[0] == "numpy" else _resolve_enum(full_name, found)
+
+
+def _is_optimizer_class(found: Any) -> bool:
+    kinds = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+    return isinstance(found, type) and issubclass(found, kinds) and found.__module__.startswith("torch.optim.")
+
+
+def _is_omegaconf_class(found: Any) -> bool:
+    return isinstance(found, type) and found.__module__.startswith("omegaconf.")
+
+
+def check_call(function: Any, args: tuple[Any, ...]) -> None:
+    """Refuse a call of a name that is allowed only as a value, or only as an empty object that is to take state."""
+    if function is functools.partial and len(args) == 1 and _is_optimizer_class(args[0]):
+        return
+    if function is functools.partial or _is_optimizer_class(function) or (args and _is_omegaconf_class(function)):
+        raise Refused(f"a call of {function.__name__}")
+
+
+def vetted_state(instance: Any, state: Any) -> Any:
+    """The state that a new instance may take."""
+    if isinstance(instance, functools.partial) and (state[0] is not instance.func or state[3]):
+        raise Refused("a partial of something else than an optimizer or a scheduler")
+    if not (_is_omegaconf_class(type(instance)) and hasattr(type(instance), "_value")):
+        return state
+    if type(state) is not dict or not state.keys() <= _OMEGACONF_STATE:
+        raise Refused(f"an unknown form of {type(instance).__name__}")
+    return {key: _without_resolvers(value) if isinstance(value, str) else value for key, value in state.items()}
+
+
+def _without_resolvers(text: str) -> str:
+    """Reading `${name:...}` would call a function, so it is made to raise. Most such values are never read."""
+    rest = text
+    for _ in range(8):  # References within references.
+        rest = _REFERENCE.sub("", rest)
+    return "${resolvers_in_a_checkpoint_need_weights_only_False:}" if "${" in rest else text
 
 
 def _resolve_enum(name: str, found: Any) -> Any:
