@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from truestep.checkpoint.progress import capture_progress
-from truestep.engine.evaluate import evaluate, evaluation_mode
+from truestep.engine.evaluate import evaluate, evaluation_mode, in_stage
 from truestep.engine.hooks import SAVERS
 from truestep.engine.schedulers import step_schedulers
 from truestep.engine.states import RunningStage
@@ -87,7 +87,8 @@ def _validate(run: Run, for_stop: bool = False) -> None:
         return
     run.signals.act()
     position = run.position
-    run.hooks.call_module("on_validation_model_zero_grad")
+    with in_stage(run, RunningStage.VALIDATING):
+        run.hooks.call_module("on_validation_model_zero_grad")
     if not run.paused:
         run.frozen = capture_progress(run)
 

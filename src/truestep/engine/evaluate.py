@@ -28,7 +28,7 @@ def sanity_check(run: Run) -> None:
     """Run a few validation batches, and leave no trace in the random state or the metrics."""
     if not run.validates or not run.plan.sanity_batches:
         return
-    with isolated_random(run.runtime.device), _in_stage(run, RunningStage.SANITY_CHECKING):
+    with isolated_random(run.runtime.device), in_stage(run, RunningStage.SANITY_CHECKING):
         run.hooks.call("on_sanity_check_start")
         evaluate(run, RunningStage.SANITY_CHECKING)
         run.hooks.call("on_sanity_check_end")
@@ -41,15 +41,15 @@ def evaluate(run: Run, stage: RunningStage, measured: Callable[[], None] | None 
     feed = _open_feed(run, stage)
     if feed is None:
         return []
-    counts, series = run.position.evaluated_batches, f"{run.state.fn} loader "
+    counts = run.position.evaluated_batches
     with evaluation_mode(run, stage):
         metrics.begin_evaluation()
         run.hooks.call(f"on_{word}_start")
         run.hooks.call(f"on_{word}_epoch_start")
         for _, loader in _steps(run, feed, stage):
             if not sanity and run.loggers:
-                step = counts.get(key := f"{series}{loader}", 0)
-                counts[key] = step + 1
+                step = counts.get(loader, 0)
+                counts[loader] = step + 1
                 run.write_row(metrics.step_row(), step)
         metrics.close_pass()
         metrics.refresh()
@@ -97,7 +97,7 @@ def evaluation_mode(run: Run, stage: RunningStage) -> Iterator[None]:
     # Tensors made in inference mode cannot take part in later training, so a fit never uses it.
     inference = run.inference_mode and run.state.fn is not TrainerFn.FITTING
     modes = [(module, module.training) for module in run.module.modules()]
-    with _in_stage(run, stage), torch.inference_mode() if inference else torch.no_grad():
+    with in_stage(run, stage), torch.inference_mode() if inference else torch.no_grad():
         run.hooks.call_module(f"on_{word}_model_eval")
         try:
             yield
@@ -166,7 +166,7 @@ def _open_feed(run: Run, stage: RunningStage) -> Feed | None:
     kind = stage.dataloader_prefix
     if run.plan.pass_limits[kind].off:
         return None
-    with _in_stage(run, stage):
+    with in_stage(run, stage):
         if run.state.fn is TrainerFn.FITTING:
             reload_if_due(run, kind)
         feed = feed_for(run, kind)
@@ -178,7 +178,7 @@ def _open_feed(run: Run, stage: RunningStage) -> Feed | None:
 
 
 @contextmanager
-def _in_stage(run: Run, stage: RunningStage) -> Iterator[None]:
+def in_stage(run: Run, stage: RunningStage) -> Iterator[None]:
     outer, run.state.stage = run.state.stage, stage
     yield
     run.state.stage = outer  # After an exception the stage stays, for `on_exception` to see.

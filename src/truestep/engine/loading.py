@@ -56,6 +56,8 @@ def load(run: Run, kind: str) -> None:
     if kind in run.feeds:
         run.feeds.pop(kind).shut_down()
     run.loaded_at[kind] = {"clock": run.clock.state_dict(), "random": capture_random()}
+    if kind != "train":
+        run.position.evaluated_batches = {}
     source = run.sources[kind]
     if isinstance(source, HookOf):
         outer, run.metrics.hook = run.metrics.hook, f"{kind}_dataloader"

@@ -123,7 +123,8 @@ class MixedPrecision(Precision):
         self.scaler = torch.amp.GradScaler(device) if scaler is None and precision == "16-mixed" else scaler
 
     def autocast_context_manager(self) -> torch.autocast:
-        return torch.autocast(torch.device(self.device).type, dtype=self.dtype)
+        # A cached cast would outlive an update made inside the step, and one made under `no_grad` has no gradient.
+        return torch.autocast(torch.device(self.device).type, dtype=self.dtype, cache_enabled=False)
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return self.autocast_context_manager()

@@ -56,7 +56,7 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
     rank = rank_zero_only.rank if rank is None else rank
     base_seed = torch.initial_seed() - worker_id
     # These are the streams that Lightning's workers have, so augmented data comes out the same.
-    seeds = [base_seed << 32 | worker_id << 16 | rank]
+    seeds = [_murmur_mix(base_seed << 32 | worker_id << 16 | rank)]
     for _ in range(3):
         seeds.append((seeds[-1] * _MMIX_MULTIPLIER + 1) % 2**64)
     torch.manual_seed(seeds[1])
@@ -69,6 +69,13 @@ def isolate_rng(include_cuda: bool = True) -> AbstractContextManager[None]:
     """A context that gives the global random states back as they were."""
     count = torch.cuda.device_count() if include_cuda else 0
     return isolated_random(*(torch.device("cuda", index) for index in range(count)))
+
+
+def _murmur_mix(key: int) -> int:
+    """The finaliser of MurmurHash3, which spreads nearby keys over all 64 bits."""
+    for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+        key = (key ^ key >> 33) * multiplier % 2**64
+    return key ^ key >> 33
 
 
 def _numpy() -> Any:

@@ -58,7 +58,8 @@ class Cadence:
         return elapsed >= self.size
 
     def __str__(self) -> str:
-        return f"{self.size} {self.unit}"
+        singular = "batch" if self.unit == "batches" else self.unit.removesuffix("s")
+        return f"{self.size} {singular if self.size == 1 else self.unit}"
 
 
 def is_nth_epoch(epoch: int, n: int) -> bool:

@@ -34,8 +34,8 @@ class Position:
     savers_await_validation: bool = False
     """Whether the checkpoint callbacks have yet to hear of that validation."""
     epochs_wound_up: int = 0
-    evaluated_batches: dict[str, int] = field(default_factory=dict)
-    """For each evaluation loader, the step of its next `on_step` row."""
+    evaluated_batches: dict[int, int] = field(default_factory=dict)
+    """For each evaluation loader, the step of its next `on_step` row. New loaders start at 0."""
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: copy.copy(getattr(self, name)) for name in self.__slots__}

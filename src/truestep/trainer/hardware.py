@@ -20,8 +20,8 @@ _NEVER_CALLED = {
     Precision: "backward pre_backward post_backward optimizer_step connect convert_output unscale_gradients "
     "on_save_checkpoint on_load_checkpoint teardown",
     Strategy: "setup setup_environment setup_optimizers setup_precision_plugin model_to_device batch_to_device "
-    "backward pre_backward post_backward optimizer_step optimizer_state training_step post_training_step validation_step "
-    "test_step predict_step process_dataloader lightning_module_state_dict load_model_state_dict "
+    "backward pre_backward post_backward optimizer_step optimizer_state training_step post_training_step "
+    "validation_step test_step predict_step process_dataloader lightning_module_state_dict load_model_state_dict "
     "load_optimizer_state_dict save_checkpoint load_checkpoint model_sharded_context tensor_init_context teardown "
     "on_exception on_train_start on_train_end on_train_batch_start on_validation_start on_validation_end on_test_start "
     "on_test_end on_predict_start on_predict_end configure_ddp _setup_model setup_distributed "

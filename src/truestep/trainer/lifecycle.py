@@ -172,7 +172,7 @@ def _begin_fit(run: Run) -> None:
             rank_zero_warn("No limit was given, so `max_epochs` is 1000. To train without end, give `max_epochs=-1`.")
         plan.max_epochs = -1 if bounded else 1000
     clock.epoch = clock.epochs
-    run.position = Position(validated_at=old.validated_at, evaluated_batches=old.evaluated_batches)
+    run.position = Position(validated_at=old.validated_at)
     run.stop_requests.clear()
     run.frozen, run.paused, run.weights_replaced, run.switched = None, False, False, {}
 

@@ -20,8 +20,10 @@ from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_warn
 
 if TYPE_CHECKING:
+    from truestep import LightningModule
     from truestep.accelerators import Accelerator
     from truestep.engine.run import Run
+    from truestep.plugins import Precision
     from truestep.strategies import Strategy
 
 T = TypeVar("T")
