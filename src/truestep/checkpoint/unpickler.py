@@ -15,7 +15,7 @@ from typing import IO, Any
 import torch
 
 from truestep.checkpoint import trust
-from truestep.checkpoint.allowed import BARE_TYPES, Refused, StandIn, modern_name, resolve
+from truestep.checkpoint.allowed import BARE_TYPES, Refused, StandIn, check_call, modern_name, resolve, vetted_state
 
 _Base: Any = pickle._Unpickler  # The Python implementation, in which each instruction can be checked.
 
@@ -92,6 +92,7 @@ class _Unpickler(_Base):  # type: ignore[misc]
         known = id(function) in self._named or isinstance(function, StandIn)
         if not known or type(args) is not tuple or (args and any(function is kind for kind in BARE_TYPES)):
             raise Refused(f"a call of {getattr(function, '__name__', type(function).__name__)}")
+        check_call(function, args)
 
     def checked_build(self) -> None:
         """Only new instances take state; classes, functions and enum members are shared with the process."""
@@ -104,6 +105,8 @@ class _Unpickler(_Base):  # type: ignore[misc]
             pass
         elif (id(kind) not in self._named and kind is not torch.Tensor) or isinstance(instance, enum.Enum | type):
             raise Refused(f"a change to an object of type {kind.__name__}")
+        else:
+            self.stack[-1] = vetted_state(instance, state)
         self.load_build()
 
     def checked_binpersid(self) -> None:

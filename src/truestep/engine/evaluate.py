@@ -143,6 +143,7 @@ def _steps(run: Run, feed: Feed, stage: RunningStage) -> Iterator[tuple[Any, int
             if budget.reached(spent):
                 feed.skip_loader()
     feed.close()
+    metrics.loader = metrics.batch = None
     if not seen:
         raise MisconfigurationException(
             f"The {stage.dataloader_prefix} data gave no batch. It is empty, or it is a generator or iterator that is "
@@ -170,6 +171,8 @@ def _open_feed(run: Run, stage: RunningStage) -> Feed | None:
         if run.state.fn is TrainerFn.FITTING:
             reload_if_due(run, kind)
         feed = feed_for(run, kind)
+    if stage is RunningStage.SANITY_CHECKING and not run.plan.validates_in(run.clock.epoch):
+        run.loaded_at[kind]["provisional"] = True
     if not feed.length:
         return None
     feed.set_epoch(run.clock.epoch)

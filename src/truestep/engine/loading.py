@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,11 @@ def feed_for(run: Run, kind: str) -> Feed:
 
 
 def reload_if_due(run: Run, kind: str) -> bool:
-    due = kind in run.feeds and run.plan.reload_due(run.loaded_at[kind]["clock"]["epoch"], run.clock.epoch)
+    if kind not in run.feeds:
+        return False
+    moment = run.loaded_at[kind]
+    # Loaders made only for the sanity check have served no epoch yet.
+    due = run.plan.reload_due(-math.inf if "provisional" in moment else moment["clock"]["epoch"], run.clock.epoch)
     if due:
         load(run, kind)
     return due

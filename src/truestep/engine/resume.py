@@ -29,6 +29,7 @@ def carry_on(run: Run, progress: dict[str, Any]) -> None:
             with _clock_at(run, Clock().load_state_dict(moment["clock"])):
                 restore_random(moment["random"])
                 load(run, kind)
+            run.loaded_at[kind] = moment
     feed = feed_for(run, "train")
     run.plan.check_epoch_length(run.epoch_length, run.validates)
     feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))

@@ -32,14 +32,14 @@ class MetricStore:
 
     def __init__(self) -> None:
         self.hook: str | None = None
-        self.loader: int | None = None
-        self.batch: Any = None
         self.batch_size: int | None = None
         self.boundary = 0
         self.serial = 0
         self.clear()
 
     def clear(self) -> None:
+        self.loader: int | None = None
+        self.batch: Any = None
         self.training: Entries = {}
         self.entries = self.training
         self.callback_metrics: dict[str, Any] = {}

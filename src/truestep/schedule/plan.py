@@ -211,7 +211,7 @@ class Plan:
             return Cadence(max(1, int(epoch_length * interval)), "batches").due(last, clock, epoch_start)
         return clock.data_ended or Cadence(epoch_length, "batches", parts).due(last, clock, epoch_start)
 
-    def reload_due(self, loaded_in: int, epoch: int) -> bool:
+    def reload_due(self, loaded_in: float, epoch: int) -> bool:
         return 0 < self.reload_epochs <= epoch - loaded_in
 
 

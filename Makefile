@@ -1,0 +1,31 @@
+# Each target makes the virtual environment that it needs. To use another torch build: make test TORCH=torch
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-gpu bench
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-gpu: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -q -m gpu
+
+bench: $(VENV)/dev.installed
+	$(BIN)/python benchmarks/overhead.py
+
+$(VENV)/%.installed: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+-include clients/clients.mk
