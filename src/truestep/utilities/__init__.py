@@ -7,7 +7,11 @@ from typing import Any
 _HOMES = {
     "truestep.data.combined": ["CombinedLoader"],
     "truestep.runtime.containers": ["move_data_to_device"],
+    "truestep.utilities.data": ["suggested_max_num_workers"],
+    "truestep.utilities.distributed": ["is_shared_filesystem"],
     "truestep.utilities.enums": ["GradClipAlgorithmType", "LightningEnum"],
+    "truestep.utilities.grads": ["grad_norm"],
+    "truestep.utilities.parameter_tying": ["find_shared_parameters", "set_shared_parameters"],
     "truestep.utilities.parsing": ["AttributeDict", "is_picklable"],
     "truestep.utilities.rank_zero": ["rank_zero_deprecation", "rank_zero_info", "rank_zero_only", "rank_zero_warn"],
     "truestep.utilities.warnings": ["disable_possible_user_warnings"],
