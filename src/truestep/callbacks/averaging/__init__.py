@@ -1,0 +1,1 @@
+"""The parts that the weight-averaging callbacks are built from."""
