@@ -4,6 +4,7 @@ import torch
 
 from truestep.accelerators.accelerator import Accelerator
 from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.host_stats import host_stats
 
 
 class CPUAccelerator(Accelerator):
@@ -31,3 +32,6 @@ class CPUAccelerator(Accelerator):
     @staticmethod
     def get_parallel_devices(devices: Any) -> list[torch.device]:
         return [torch.device("cpu")] * CPUAccelerator.parse_devices(devices)
+
+    def get_device_stats(self, device: torch.device | str) -> dict[str, Any]:
+        return host_stats("cpu")

@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from truestep.accelerators.accelerator import Accelerator, device_indices
+from truestep.utilities.host_stats import host_stats
 
 
 class MPSAccelerator(Accelerator):
@@ -27,3 +28,6 @@ class MPSAccelerator(Accelerator):
     @staticmethod
     def get_parallel_devices(devices: Any) -> list[torch.device]:
         return [torch.device("mps", index) for index in MPSAccelerator.parse_devices(devices)]
+
+    def get_device_stats(self, device: torch.device | str) -> dict[str, Any]:
+        return host_stats("M1")

@@ -14,6 +14,7 @@ _HOMES = {
     "truestep.utilities.parameter_tying": ["find_shared_parameters", "set_shared_parameters"],
     "truestep.utilities.parsing": ["AttributeDict", "is_picklable"],
     "truestep.utilities.rank_zero": ["rank_zero_deprecation", "rank_zero_info", "rank_zero_only", "rank_zero_warn"],
+    "truestep.utilities.throughput": ["measure_flops"],
     "truestep.utilities.warnings": ["disable_possible_user_warnings"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
