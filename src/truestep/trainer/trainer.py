@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 from truestep.accelerators import Accelerator
-from truestep.callbacks import Callback, Timer
+from truestep.callbacks import Callback, StochasticWeightAveraging, Timer, WeightAveraging
 from truestep.checkpoint.writer import write_checkpoint
 from truestep.core.datamodule import LightningDataModule
 from truestep.core.module import LightningModule, check_clipping
@@ -18,7 +18,7 @@ from truestep.engine.hooks import overrides
 from truestep.engine.loading import HookOf
 from truestep.engine.report import print_results
 from truestep.engine.run import Run
-from truestep.engine.states import TrainerFn
+from truestep.engine.states import TrainerFn, TrainerStatus
 from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
 from truestep.profilers import Profiler, choose_profiler
@@ -26,9 +26,10 @@ from truestep.schedule.plan import Interval, PassLimit, Plan
 from truestep.strategies import Strategy
 from truestep.trainer.assembly import SUMMARY_DEPTHS, as_list, assemble_callbacks, assemble_loggers
 from truestep.trainer.hardware import choose_hardware, set_backend_flags
-from truestep.trainer.lifecycle import execute
+from truestep.trainer.lifecycle import _STAGES, _call_everyone, _release, _set_up, execute
 from truestep.trainer.removed import explains_keywords
 from truestep.trainer.views import TrainerViews
+from truestep.tuner import Tuner
 from truestep.utilities.cloud_io import PathLike, is_local
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -83,7 +84,16 @@ class Trainer(TrainerViews):
         enable_autolog_hparams: bool = True,
         model_registry: str | None = None,
         weights_summary: str | None = "top",
+        auto_lr_find: bool | str = False,
+        auto_scale_batch_size: bool | str | None = False,
+        stochastic_weight_avg: bool = False,
     ) -> None:
+        if not isinstance(auto_lr_find, bool | str):
+            raise InvalidArgument(f"`auto_lr_find` is True or an attribute's name, but received {auto_lr_find!r}.")
+        if auto_scale_batch_size not in (None, False, True, "power", "binsearch"):
+            raise InvalidArgument(
+                f'`auto_scale_batch_size` is True, "power" or "binsearch", but received {auto_scale_batch_size!r}.'
+            )
         if model_registry is not None:
             raise InvalidArgument("`model_registry` is not supported. Give ModelCheckpoint a remote `dirpath`.")
         if weights_summary not in SUMMARY_DEPTHS or (weights_summary is None and enable_model_summary):
@@ -147,6 +157,8 @@ class Trainer(TrainerViews):
             if any(isinstance(callback, Timer) and callback._duration is not None for callback in given):
                 raise InvalidArgument("Give `max_time` or a Timer with a duration, not both.")
             given.append(Timer(max_time))
+        if stochastic_weight_avg and not any(isinstance(callback, WeightAveraging) for callback in given):
+            given.append(StochasticWeightAveraging())
         summary_depth = SUMMARY_DEPTHS[weights_summary] if on["enable_model_summary"] else 0
         loggers = assemble_loggers(on["logger"] or False, self._default_root_dir)
 
@@ -170,6 +182,7 @@ class Trainer(TrainerViews):
         self.strategy, self._devices, self.num_nodes = hardware.strategy, hardware.devices, num_nodes
         self.fast_dev_run, self.overfit_batches, self.barebones = fast_dev_run, overfit_batches, barebones
         self.enable_autolog_hparams, self._detect_anomaly = enable_autolog_hparams, detect_anomaly
+        self.auto_lr_find, self.auto_scale_batch_size = auto_lr_find, auto_scale_batch_size
         self._chosen_ckpt_path: PathLike | None = None
 
     def fit(
@@ -229,6 +242,29 @@ class Trainer(TrainerViews):
         self._attach(model, datamodule, predict=dataloaders)
         path = self._path_for(ckpt_path, model is None)
         return execute(self, TrainerFn.PREDICTING, path, weights_only, keep=return_predictions is not False)
+
+    def tune(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        dataloaders: Any = None,
+        datamodule: LightningDataModule | None = None,
+        scale_batch_size_kwargs: dict[str, Any] | None = None,
+        lr_find_kwargs: dict[str, Any] | None = None,
+        method: str = "fit",
+    ) -> dict[str, Any]:
+        """Run the Tuner's searches that `auto_scale_batch_size` and `auto_lr_find` ask for, and give their results."""
+        given, results = (model, train_dataloaders, val_dataloaders, dataloaders, datamodule, method), dict[str, Any]()
+        if mode := self.auto_scale_batch_size:
+            options = ({"mode": mode} if isinstance(mode, str) else {}) | (scale_batch_size_kwargs or {})
+            results["scale_batch_size"] = Tuner(self).scale_batch_size(*given, **options)  # type: ignore[arg-type]
+        if name := self.auto_lr_find:
+            options = ({"attr_name": name} if isinstance(name, str) else {}) | (lr_find_kwargs or {})
+            results["lr_find"] = Tuner(self).lr_find(*given, **options)  # type: ignore[arg-type]
+        if not results:
+            rank_zero_warn("`tune` has nothing to do: give the Trainer `auto_lr_find` or `auto_scale_batch_size`.")
+        return results
 
     def save_checkpoint(
         self, filepath: PathLike, weights_only: bool | None = None, storage_options: Any = None
@@ -303,6 +339,19 @@ class Trainer(TrainerViews):
             # A datamodule's `setup` may be what attaches its hooks.
             from_module = datamodule is None or (overrides(model, hook) and not overrides(datamodule, hook))
             run.sources[kind] = HookOf(model if from_module else datamodule) if given is None else given
+
+    def _instead_of(self, fn: TrainerFn, search: Callable[[], Any]) -> Any:
+        """Set up and tear down as this call would, with a search in place of its loop."""
+        run = self._run
+        run.state.fn, run.state.stage, run.state.status = fn, _STAGES[fn], TrainerStatus.RUNNING
+        try:
+            _set_up(self, None, None)
+            with run.signals.watched():
+                result = search()
+        finally:
+            _release(run)
+        _call_everyone(run, "teardown")
+        return result
 
     def _path_for(self, given: Any, model_omitted: bool = False) -> Any:
         if given is not None:

@@ -1,1 +1,5 @@
-"""Searching for a learning rate or a batch size."""
+"""Searches for a learning rate and a batch size."""
+
+from truestep.tuner.tuning import Tuner
+
+__all__ = ["Tuner"]
