@@ -1,10 +1,12 @@
 """Questions about batches and loaders."""
 
+import math
 import os
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from truestep.data.combined import length_of
 from truestep.runtime.containers import batch_sizes
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 from truestep.utilities.parsing import AttributeDict as AttributeDict
@@ -23,10 +25,7 @@ def extract_batch_size(batch: Any) -> int:
 
 def sized_len(dataloader: Any) -> int | None:
     """The length, or None when there is none."""
-    try:
-        return len(dataloader)
-    except (TypeError, NotImplementedError):
-        return None
+    return None if (length := length_of(dataloader)) == math.inf else int(length)
 
 
 def has_len(dataloader: Any) -> bool:
