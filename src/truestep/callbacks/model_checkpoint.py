@@ -161,6 +161,16 @@ class ModelCheckpoint(Checkpoint):
             if self._cadence:
                 run.require_unit(self._cadence.unit, "ModelCheckpoint")
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Finish the save that the run resumes from, in case it was killed after writing the first file."""
+        first, had_twin, stale = self._notes(trainer).get("unfinished") or (None, False, [])
+        if trainer._run.resumed_newest and first is not None:
+            if had_twin and first == self._resumed_from:
+                self._write(trainer, None, latest=True)
+            for old in filter(self._may_delete, stale):
+                if self.file_exists(old, trainer):
+                    self._remove_checkpoint(trainer, old)
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -292,11 +302,11 @@ class ModelCheckpoint(Checkpoint):
     def _healthy(self, trainer: Trainer) -> bool:
         """False when the parameters have gone NaN, and an earlier checkpoint's had not."""
         notes, boundary = self._notes(trainer), trainer._run.clock.windows
-        if notes.get("healthy_at") == boundary:
+        if notes.get("healthy_at") == boundary and not trainer._run.in_step:
             return True
         if not trainer._run.has_nan():
             self._note(trainer, healthy_at=boundary)
-        elif "healthy_at" in notes:
+        elif "healthy_at" in notes or trainer._run.ckpt_path is not None:
             rank_zero_warn("The parameters have gone NaN, so no checkpoint is saved and the earlier ones are kept.")
             return False
         return True
@@ -315,6 +325,8 @@ class ModelCheckpoint(Checkpoint):
         if self.verbose:
             rank_zero_info(f"Saving the checkpoint {first}")
         run = trainer._run
+        stale = [old for old in stale if old and old not in (path, last) and self._may_delete(old)]
+        self._note(trainer, unfinished=(first, bool(path and last), stale))
         run.twin = (last, self.save_last == "link") if last and last != first else None
         try:
             self._save_checkpoint(trainer, first)
@@ -322,9 +334,9 @@ class ModelCheckpoint(Checkpoint):
                 self._save_checkpoint(trainer, run.twin[0])
         finally:
             run.twin = None
-        for old in stale:
-            if old and old not in (path, last) and self._may_delete(old):
-                self._remove_checkpoint(trainer, old)
+        self._note(trainer, unfinished=None)
+        for old in filter(None, stale):
+            self._remove_checkpoint(trainer, old)
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)

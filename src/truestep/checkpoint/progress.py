@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
 from truestep.metrics.objects import capture_metric_states, restore_metric_states
-from truestep.runtime.randomness import capture_device_random, capture_random, restore_device_random, restore_random
+from truestep.runtime.randomness import (
+    capture_device_random,
+    capture_random,
+    module_generators,
+    restore_device_random,
+    restore_random,
+)
 
 if TYPE_CHECKING:
     from truestep.engine.run import Run
@@ -26,6 +33,7 @@ def capture_progress(run: Run) -> dict[str, Any]:
         "loaded_at": {kind: run.loaded_at[kind] for kind in feeds},
         "feeds": feeds,
         "random": feeds["train"]["random"] if "train" in feeds else capture_random(),
+        "module_random": capture_random(own) if (own := module_generators(module)) else None,
         "device_random": capture_device_random(run.runtime.device),
         "metrics": run.metrics.state_dict(),
         "metric_states": capture_metric_states(module),
@@ -33,6 +41,31 @@ def capture_progress(run: Run) -> dict[str, Any]:
         "switched": run.switched,
         "inside_step": run.in_step,
     }
+
+
+def capture_pause(run: Run) -> dict[str, Any]:
+    """The progress in a cut epoch, with what the user's epoch-end hooks may change although the epoch is not over."""
+    progress = capture_progress(run)
+    owners = {hook.key for name in ("on_train_epoch_end", "on_validation_end") for hook in run.hooks.of_users(name)}
+    if owners:
+        callbacks = [callback for callback in run.callbacks if run.hooks.key_of(callback) in owners]
+        groups = [[{**group, "params": None} for group in optimizer.param_groups] for optimizer in run.optimizers]
+        schedulers = [config.scheduler.state_dict() for config in run.schedulers]
+        states = {callback.state_key: callback.state_dict() for callback in callbacks}
+        progress["before_wind_up"] = copy.deepcopy((groups, schedulers, states))
+    return progress
+
+
+def undo_wind_up(run: Run, progress: dict[str, Any]) -> None:
+    groups, schedulers, states = progress.get("before_wind_up", ([], [], {}))
+    for optimizer, saved_groups in zip(run.optimizers, groups, strict=False):
+        for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
+            group.update(saved, params=group["params"])
+    for config, state in zip(run.schedulers, schedulers, strict=False):
+        config.scheduler.load_state_dict(state)
+    for callback in run.callbacks:
+        if state := states.get(callback.state_key):
+            callback.load_state_dict(state)
 
 
 def restore_counters(run: Run, progress: dict[str, Any]) -> list[str]:
@@ -55,6 +88,8 @@ def restore_module_progress(run: Run, progress: dict[str, Any]) -> None:
 
 
 def restore_randomness(run: Run, progress: dict[str, Any]) -> None:
+    if progress.get("module_random"):
+        restore_random(progress["module_random"], module_generators(run.module))
     for kind, state in progress.get("feeds", {}).items():
         if kind in run.feeds:
             run.feeds[kind].load_random(state)

@@ -1,6 +1,7 @@
 """Finding checkpoints, and putting them in the order in which they were saved."""
 
 import os
+import re
 from typing import Any, NamedTuple
 
 from truestep.checkpoint import snapshot, storage
@@ -26,7 +27,13 @@ def files_in(folder: str, extension: str, deep: bool = False) -> dict[str, float
 def newest_first(files: dict[str, float], weights_only: bool | None = None) -> list[Candidate]:
     """The files by when they were saved. Of two that hold one snapshot, `last` comes first."""
     candidates = [_peek(path, written, weights_only) for path, written in files.items()]
-    return sorted(candidates, key=lambda c: (c.saved_at, os.path.basename(c.path).startswith("last")), reverse=True)
+    return sorted(candidates, key=_recency, reverse=True)
+
+
+def _recency(candidate: Candidate) -> tuple[float, bool, list[int]]:
+    # Object stores give times in whole seconds, and there the numbers in the names settle a tie.
+    name = os.path.basename(candidate.path)
+    return candidate.saved_at, name.startswith("last"), [int(number) for number in re.findall(r"\d+", name)]
 
 
 def _peek(path: str, written: float, weights_only: bool | None) -> Candidate:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from truestep.checkpoint import interop
-from truestep.checkpoint.progress import capture_log_positions, capture_progress, restore_counters
+from truestep.checkpoint.progress import capture_log_positions, capture_progress, restore_counters, undo_wind_up
 from truestep.checkpoint.weights import load_weights, plain_keys
 from truestep.runtime.containers import map_tensors
 from truestep.schedule.ledger import Ledger
@@ -37,7 +37,8 @@ def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[
         "state_dict": plain_keys(module.state_dict()),
         "loops": interop.loops_of(progress, module.automatic_optimization),
     }
-    own: dict[str, Any] = {"version": FORMAT_VERSION, "saved_at": time.time(), "identity": identity(run)}
+    run.saved_at = max(time.time(), run.saved_at + 1e-3)  # A restart may land on a machine whose clock is behind.
+    own: dict[str, Any] = {"version": FORMAT_VERSION, "saved_at": run.saved_at, "identity": identity(run)}
     if not weights_only:
         states = ((callback.state_key, callback.state_dict()) for callback in run.callbacks)
         checkpoint["callbacks"] = {key: state for key, state in states if state}
@@ -56,8 +57,7 @@ def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[
         if state := datamodule.state_dict():
             checkpoint[type(datamodule).__qualname__] = state
     checkpoint[KEY] = own
-    if not weights_only:
-        run.hooks.call("on_save_checkpoint", checkpoint)
+    run.hooks.call("_on_save_weights" if weights_only else "on_save_checkpoint", checkpoint)
     run.hooks.call_module("on_save_checkpoint", checkpoint)
     return checkpoint
 
@@ -136,6 +136,8 @@ def restore_training(run: Run, checkpoint: dict[str, Any], source: str) -> dict[
     if "ranks" in own:
         progress = {**own["ranks"][run.runtime.rank], "logs": own["logs"], "inexact": []}
         run.ledger.load_state_dict(own["ledger"])
+        run.saved_at = own["saved_at"]
+        undo_wind_up(run, progress)
         run.stop_requests |= _standing_requests(run, own)
     else:
         progress = interop.progress_of(checkpoint, run.module.automatic_optimization)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from truestep.checkpoint.progress import capture_progress, capture_switches
+from truestep.checkpoint.progress import capture_pause, capture_progress, capture_switches
 from truestep.engine.boundary import AFTER_BATCH, AFTER_EPOCH, AFTER_WINDOW, BEFORE_EPOCH, settle
 from truestep.engine.evaluate import sanity_check
 from truestep.engine.loading import feed_for, reload_if_due
@@ -167,7 +167,7 @@ def _close_epoch(run: Run) -> None:
     run.position.settling, run.metrics.boundary = True, run.clock.windows
     if not run.clock.data_ended:
         # A longer run carries on from here, as if the winding up had not happened.
-        run.frozen, run.paused = capture_progress(run), True
+        run.frozen, run.paused = capture_pause(run), True
     run.position.owed += AFTER_EPOCH
     settle(run)
 

@@ -81,6 +81,9 @@ class Run:
         """For each loader, the sampler's indices of each batch in `predictions`."""
 
         self.ckpt_path: Any = None
+        self.resumed_newest = False
+        """Whether that checkpoint was found as the newest, and not chosen."""
+        self.saved_at = 0.0
         self.frozen: dict[str, Any] | None = None
         """Progress as it was before work that a resumed run does again or leaves out. Snapshots hold it instead."""
         self.paused = False

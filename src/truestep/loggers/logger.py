@@ -18,6 +18,7 @@ class Logger(ABC):
     """Base class of loggers. A subclass gives `name`, `version`, `log_metrics` and `log_hyperparams`."""
 
     _version_was_given = False
+    _VERSION_FOLDER = r"version_\d+"
 
     @property
     @abstractmethod

@@ -12,8 +12,10 @@ import torch
 
 RandomState = dict[str, Any]
 
-_SEARCH_DEPTH = 4
+_SEARCH_DEPTH = 8
+_MOST_OBJECTS_A_LEVEL = 256
 _LONGEST_LIST_SEARCHED = 16
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def capture_random(generators: Mapping[str, Any] | None = None) -> RandomState:
@@ -59,15 +61,12 @@ def isolated_random(*devices: torch.device) -> Iterator[None]:
 
 def find_generators(root: Any) -> dict[str, Any]:
     """The generator objects that a loader, its samplers, its dataset or their transforms keep, by attribute path."""
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy_random := _numpy_random():
-        kinds += (numpy_random.Generator, numpy_random.RandomState)
-    found, seen, level = {}, {id(root)}, [("", root)]
+    kinds, found, seen, level = _generator_kinds(), {}, {id(root)}, [("", root)]
     for _ in range(_SEARCH_DEPTH):
         level, parents = [], level
-        for parent_path, parent in parents:
+        for parent_path, parent in parents[:_MOST_OBJECTS_A_LEVEL]:
             for name, child in _children(parent):
-                if id(child) in seen or isinstance(child, random.SystemRandom):
+                if type(child) in _PLAIN or id(child) in seen or isinstance(child, random.SystemRandom):
                     continue
                 seen.add(id(child))
                 if isinstance(child, kinds):
@@ -77,9 +76,26 @@ def find_generators(root: Any) -> dict[str, Any]:
     return found
 
 
+def module_generators(module: torch.nn.Module) -> dict[str, Any]:
+    """The generator objects that a module and its submodules keep as attributes."""
+    kinds = _generator_kinds()
+    attributes = ((f"{path}.{k}", v) for path, child in module.named_modules() for k, v in vars(child).items())
+    return {path: value for path, value in attributes if type(value) in kinds}
+
+
+def _generator_kinds() -> tuple[type, ...]:
+    numpy_random = _numpy_random()
+    return (
+        torch.Generator,
+        random.Random,
+        *((numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()),
+    )
+
+
 def _children(parent: Any) -> list[tuple[Any, Any]]:
-    if isinstance(parent, list | tuple):
-        return list(enumerate(parent)) if len(parent) <= _LONGEST_LIST_SEARCHED else []
+    if isinstance(parent, list | tuple | dict):
+        items = parent.items() if isinstance(parent, dict) else enumerate(parent)
+        return list(items) if len(parent) <= _LONGEST_LIST_SEARCHED else []
     if isinstance(parent, type | ModuleType | FunctionType | MethodType | torch.Tensor | torch.nn.Module):
         return []
     return list(getattr(parent, "__dict__", {}).items())

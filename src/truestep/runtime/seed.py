@@ -32,7 +32,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     if seed not in _SEEDS:
         raise InvalidArgument(f"A seed must be from 0 to {_SEEDS[-1]}, but received {seed}.")
     if verbose:
-        rank_zero_info(f"Seed set to {seed}")
+        rank_zero_info(f"Seed set to {seed}", stacklevel=3)
     os.environ["PL_GLOBAL_SEED"], os.environ["PL_SEED_WORKERS"] = str(seed), str(int(workers))
     random.seed(seed)
     if numpy := _numpy():

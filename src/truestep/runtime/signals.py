@@ -51,14 +51,16 @@ class Signals:
 
 
 def obey_only_parent() -> None:
-    """In a loader worker: outlive a SIGTERM sent to the whole job, so that the trainer can finish its step and save."""
-    if not hasattr(signal, "sigwaitinfo"):
+    """In a loader worker: outlive a signal sent to the whole job, so that the trainer can finish its step and save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigtimedwait"):
         return
     parent = os.getppid()
 
     def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent and os.getppid() == parent:
-            pass
+        while os.getppid() == parent:
+            if (received := signal.sigtimedwait({signal.SIGTERM}, 0.5)) and received.si_pid == parent:
+                break
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

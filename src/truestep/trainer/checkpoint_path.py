@@ -40,7 +40,7 @@ def open_checkpoint(trainer: Trainer, ckpt_path: Any, weights_only: bool | None)
     elif fitting and not run.clock.batches and _rescue_of_this_experiment(trainer, weights_only):
         ckpt_path, checkpoint = _last(trainer, weights_only)
         keyword = "last"
-    run.ckpt_path = ckpt_path
+    run.ckpt_path, run.resumed_newest = ckpt_path, keyword == "last" and checkpoint is not None
     if checkpoint is not None:
         snapshot.check_format(checkpoint, str(ckpt_path), for_training=fitting)
         rank_zero_info(f"{'Resuming from' if fitting else 'Loading the weights in'} {ckpt_path}")
@@ -136,18 +136,18 @@ def _files(trainer: Trainer) -> tuple[dict[str, float], dict[str, float]]:
             folder, deep = callback.folder_for(trainer), "/" in (callback.filename or "")
             own |= search.files_in(folder, callback.FILE_EXTENSION, deep)
             if callback.dirpath is None and trainer.logger and not trainer.logger._version_was_given:
-                for other in _other_versions(folder):
+                for other in _other_versions(folder, trainer.logger._VERSION_FOLDER):
                     earlier |= search.files_in(other, callback.FILE_EXTENSION, deep)
     return own, earlier
 
 
-def _other_versions(folder: str) -> list[str]:
+def _other_versions(folder: str, pattern: str) -> list[str]:
     """The `checkpoints` folders of all versions beside this one's."""
     root = os.path.dirname(os.path.dirname(folder))
     filesystem, inner = locate(root)
     entries = filesystem.ls(inner, detail=False) if filesystem.isdir(inner) else []
     names = (os.path.basename(entry.rstrip("/")) for entry in entries)
-    return [os.path.join(root, name, "checkpoints") for name in names if re.fullmatch(r"version_\d+", name)]
+    return [os.path.join(root, name, "checkpoints") for name in names if re.fullmatch(pattern, name)]
 
 
 def _difference(saved: dict[str, Any] | None, wanted: dict[str, Any]) -> str:

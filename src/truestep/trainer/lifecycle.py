@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -35,16 +36,29 @@ _STAGES = {
 }
 
 
-def execute(trainer: Trainer, fn: TrainerFn, ckpt_path: Any, weights_only: bool | None, keep: bool = True) -> Any:
-    """Run one call on the module and data that are attached. `keep` is predict's `return_predictions`."""
+def execute(
+    trainer: Trainer,
+    fn: TrainerFn,
+    ckpt_path: Any,
+    weights_only: bool | None,
+    keep: bool = True,
+    instead: Callable[[], Any] | None = None,
+) -> Any:
+    """Run one call on the module and data that are attached.
+
+    `keep` is predict's `return_predictions`. `instead` takes the place of the loop, between the same set-up and teardown.
+    """
     run, state, result = trainer._run, trainer.state, None
     state.fn, state.stage, state.status = fn, _STAGES[fn], TrainerStatus.RUNNING
     with ExitStack() as stack:
         try:
             resumed = _set_up(trainer, ckpt_path, weights_only)
             stack.enter_context(run.signals.watched())
-            run.module.zero_grad()
-            if fn is TrainerFn.FITTING:
+            if instead is None:
+                run.module.zero_grad()
+            if instead is not None:
+                result = instead()
+            elif fn is TrainerFn.FITTING:
                 with torch.enable_grad(), _anomaly_mode(trainer):
                     fit(run, resumed)
             elif fn is TrainerFn.PREDICTING:
@@ -52,7 +66,7 @@ def execute(trainer: Trainer, fn: TrainerFn, ckpt_path: Any, weights_only: bool 
             else:
                 result = evaluate(run, _STAGES[fn])
             _release(run)
-            if fn is TrainerFn.FITTING:
+            if fn is TrainerFn.FITTING and instead is None:
                 run.hooks.call("on_fit_end")
             _call_everyone(run, "teardown")
             run.io.wait()

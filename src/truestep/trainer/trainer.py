@@ -18,7 +18,7 @@ from truestep.engine.hooks import overrides
 from truestep.engine.loading import HookOf
 from truestep.engine.report import print_results
 from truestep.engine.run import Run
-from truestep.engine.states import TrainerFn, TrainerStatus
+from truestep.engine.states import TrainerFn
 from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
 from truestep.profilers import Profiler, choose_profiler
@@ -26,7 +26,7 @@ from truestep.schedule.plan import Interval, PassLimit, Plan
 from truestep.strategies import Strategy
 from truestep.trainer.assembly import SUMMARY_DEPTHS, as_list, assemble_callbacks, assemble_loggers
 from truestep.trainer.hardware import choose_hardware, set_backend_flags
-from truestep.trainer.lifecycle import _STAGES, _call_everyone, _release, _set_up, execute
+from truestep.trainer.lifecycle import execute
 from truestep.trainer.removed import explains_keywords
 from truestep.trainer.views import TrainerViews
 from truestep.tuner import Tuner
@@ -342,16 +342,7 @@ class Trainer(TrainerViews):
 
     def _instead_of(self, fn: TrainerFn, search: Callable[[], Any]) -> Any:
         """Set up and tear down as this call would, with a search in place of its loop."""
-        run = self._run
-        run.state.fn, run.state.stage, run.state.status = fn, _STAGES[fn], TrainerStatus.RUNNING
-        try:
-            _set_up(self, None, None)
-            with run.signals.watched():
-                result = search()
-        finally:
-            _release(run)
-        _call_everyone(run, "teardown")
-        return result
+        return execute(self, fn, None, None, instead=search)
 
     def _path_for(self, given: Any, model_omitted: bool = False) -> Any:
         if given is not None:
