@@ -36,7 +36,8 @@ class BatchSizeFinder(Finder):
             return
         name = self._search.batch_arg_name
         self._search.check(trainer._run, str(trainer.state.fn))
-        self.load_state_dict({name: self._search.run(trainer)})
+        self.optimal_batch_size = self._search.run(trainer)
+        self._found = {name: self.optimal_batch_size}
         adopt_size(trainer._run, name, self.optimal_batch_size)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -98,8 +98,6 @@ def search_prepared(trainer: Trainer, fn: TrainerFn, search: Callable[[], Any]) 
     with ExitStack() as undo, ExitStack() as setting_up:
         undo.enter_context(isolated_random(run.runtime.device))
         keep_objects(undo, run.datamodule, *run.callbacks)
-        if run.datamodule is not None and (state := run.datamodule.state_dict()):
-            undo.callback(run.datamodule.load_state_dict, snapshot.detached(state))
         setting_up.enter_context(preparing(undo, run.module, [*run.module.parameters(), *run.module.buffers()]))
 
         def prepared() -> Any:

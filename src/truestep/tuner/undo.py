@@ -1,6 +1,7 @@
 """What a checkpoint leaves out and a search must still put back. Each function adds its undoing to a stack."""
 
 import copy
+import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from truestep.checkpoint.progress import capture_switches, set_switches
 from truestep.metrics.objects import capture_metric_states, restore_metric_states
 from truestep.runtime.randomness import capture_random, find_generators, restore_random
 from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_warn
 
 _MISSING = object()
 
@@ -72,14 +74,19 @@ def _keep_generators(undo: ExitStack, owner: Any) -> None:
 
 def keep_loader(undo: ExitStack, loader: Any) -> None:
     """Keep a loader's position, epoch, generators and workers."""
-    stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") and not isinstance(loader, DataLoader):
+        undo.callback(_set_state, loader, copy.deepcopy(loader.state_dict()))
     batches = getattr(loader, "batch_sampler", None)
     parts = [getattr(holder, name, None) for holder in (loader, batches) for name in ("sampler", "dataset")]
     keep_objects(undo, loader, batches, *parts)
     if isinstance(loader, DataLoader):
         loader._iterator = None  # Its position and its persistent workers are in there, so the search gets its own.
-    elif stateful:
-        undo.callback(loader.load_state_dict, copy.deepcopy(loader.state_dict()))
+
+
+def _set_state(loader: Any, state: Any) -> None:
+    # Some loaders hold a loaded state back for their next pass, so one that has not moved is given none.
+    if pickle.dumps(loader.state_dict()) != pickle.dumps(state):
+        loader.load_state_dict(state)
 
 
 @contextmanager
@@ -104,11 +111,21 @@ def preparing(undo: ExitStack, module: Module, tensors: Iterable[Tensor]) -> Ite
     _keep_generators(undo, module)
     own = Attributes(module)
     names = [name for name in own.values if name.startswith("_")]
-    undo.callback(own.restore, names)
+    undo.callback(_restore_module_attributes, own, names)
     try:
         yield
     finally:
         names += own.changed()
+
+
+def _restore_module_attributes(own: Attributes, names: list[str]) -> None:
+    own.restore([*names, *(name for name, value in own.live.items() if isinstance(value, Tensor))])
+    numbers = {name: value for name, value in own.values.items() if type(value) in (int, float)}
+    if changed := [name for name, value in numbers.items() if own.live.get(name) != value]:
+        rank_zero_warn(
+            f"The search's steps changed the module's {changed}. If training depends on them, keep them in buffers or "
+            "in `on_save_checkpoint` and `on_load_checkpoint`, so that they are put back."
+        )
 
 
 def _set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
