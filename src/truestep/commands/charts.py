@@ -1,6 +1,7 @@
 """Line charts as SVG, of a size that does not grow with the number of points."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -28,17 +29,19 @@ def chart(lines: Sequence[Line], marks: dict[int, dict[str, list[float]]], last_
     first = min(0, *(line.steps[0] for line in lines))
     last = max(first + 1, last_step, *(line.steps[-1] for line in lines))
     logarithmic = low > 0 and high > 100 * low and lines[0].held_until is None
-    if low == high:
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+    if math.isclose(low, high, abs_tol=1e-300):
+        margin = abs(low) / 10 if abs(low) > 1e-290 else 1
+        low, high = max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)
     x, y = (
         _scale(first, last, _LEFT, _RIGHT),
         _scale(low, high, _BOTTOM - 6, _TOP, math.log10 if logarithmic else float),
     )
     levels = [10.0**p for p in _ticks(math.log10(low), math.log10(high), 1)] if logarithmic else _ticks(low, high)
     parts = [f'<text class="y" x="{_RIGHT}" y="{_TOP + 8}">log scale</text>'] * logarithmic
+    digits = next((n for n in range(4, 17) if len({f"{level:.{n}g}" for level in levels}) == len(levels)), 17)
     for level in levels:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_RIGHT}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{y(level)}">{level:.7g}</text>')
+        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{y(level)}">{level:.{digits}g}</text>')
     parts.append(f'<path class="axis" d="M{_LEFT} {_BOTTOM}H{_RIGHT}"/>')
     parts += [f'<text x="{x(step)}" y="{_BOTTOM + 15}">{step:,.0f}</text>' for step in _ticks(first, last, 1)]
     parts.append(f'<text class="y" x="{_LEFT - 22}" y="{_BOTTOM + 11}">step</text>')

@@ -13,7 +13,7 @@ from typing import IO, Any
 import torch
 
 from truestep.checkpoint import interop, snapshot, storage
-from truestep.checkpoint.allowed import modern_name, resolve
+from truestep.checkpoint.allowed import Refused, modern_name, resolve
 from truestep.checkpoint.integrity import ZIP_MAGIC, verify_archive
 from truestep.checkpoint.unpickler import _Unpickler
 from truestep.runtime.containers import map_tensors
@@ -86,7 +86,7 @@ def describe(checkpoint: Mapping[str, Any], sharded: bool = False) -> dict[str, 
     scores = {}
     for progress in own.get("ranks", [])[:1]:
         clock, place = progress["clock"], progress["position"]
-        done = f"after {clock['batches'] - place['epoch_start']['batches']:,} batches of the epoch"
+        done = f"after {clock['batches'] - place['epoch_start']['batches']:,} batches of epoch {clock['epoch']}"
         position["stands"] = done if place["in_epoch"] and clock["epochs"] == clock["epoch"] else "at an epoch's end"
         position |= {unit: f"{clock[unit]:,.0f}" for unit in ("batches", "samples", "tokens", "seconds") if clock[unit]}
         optional = {"batches in the open window": place["held"], "stop asked by": ", ".join(own["stop_requests"])}
@@ -134,8 +134,17 @@ def _pickle_module(unread: set[str]) -> Any:
         def find_class(self, module: str, name: str) -> Any:
             if resolve(*modern_name(module, name)) is not None:
                 return super().find_class(module, name)
-            unread.add(f"{module}.{name}")
-            kind = type(f"{module}.{name}", (_Unread,), {})
+            return self.stand_in(f"{module}.{name}")
+
+        def load_reduce(self) -> None:
+            try:
+                super().load_reduce()
+            except Refused as refusal:  # A guarded call, such as the `getattr` that a pickled method needs.
+                self.stack[-1] = self.stand_in(str(refusal))
+
+        def stand_in(self, name: str) -> Any:
+            unread.add(name)
+            kind = type(name, (_Unread,), {})
             return self._named.setdefault(id(kind), kind)
 
     return SimpleNamespace(Unpickler=Lenient, load=lambda file, **options: Lenient(file, **options).load())

@@ -52,6 +52,7 @@ def page(runs: Sequence[RunLog]) -> str:
         overview.append([f'<label class="run{index}">{switch}</label>', escape(run.status), f"{run.last_step:,.0f}"])
         overview[-1] += counts
         notes += [f"<li>{escape(run.name)}: {escape(note)}</li>" for note in run.notes]
+    header = ["Run", "Status", "Last step", "Validations", "Saves", "Resumes"]
     names = {name for run in runs for name in run.curves}
     losses = sorted(name for name in names if "loss" in name.lower())
     figures = [_figure(name, runs) for name in (*losses, None, *sorted(names.difference(losses)))]
@@ -59,7 +60,7 @@ def page(runs: Sequence[RunLog]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         f"<title>Training report</title><style>{style}</style><h1>Training report</h1>"
-        f"{_table(['Run', 'Status', 'Last step', 'Validations', 'Saves', 'Resumes'], overview)}<ul>{''.join(notes)}</ul>"
+        f"{_table(header, overview)}<ul>{''.join(notes)}</ul>"
         f"<h2>Where the time went</h2>{_times(runs)}<h2>Curves</h2><p>{_KEY}</p><main>{''.join(figures)}</main></html>"
     )
 
