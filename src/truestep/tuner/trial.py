@@ -132,7 +132,7 @@ class Trial:
             with preparing(undo, module, module.buffers()):
                 undo.callback(self._restore, snapshot.detached(snapshot.capture(run, logs=False)))
                 schedulers = [config.scheduler for config in run.schedulers]
-                keep_objects(undo, run.datamodule, run.runtime.precision.scaler, *schedulers)
+                keep_objects(undo, run.datamodule, run.runtime, run.runtime.precision.scaler, *schedulers)
                 for scheduler in schedulers:  # In manual optimization the module steps them.
                     scheduler.step = _nothing
                 if real.metrics.hook == "on_fit_start":  # A finder comes before the module in that hook.
