@@ -8,12 +8,14 @@ import decimal
 import enum
 import fractions
 import functools
+import importlib.util
 import os
 import pathlib
 import pickle
 import re
 import sys
 import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +36,10 @@ _ORDINARY: dict[str, Any] = {
         datetime: "date time datetime timedelta timezone",
         decimal: "Decimal",
         fractions: "Fraction",
+        functools: "partial",
         pathlib: "Path PurePath PurePosixPath PureWindowsPath",
         types: "SimpleNamespace",
+        typing: "Any Dict List Tuple",
     }.items()
     for name in names.split()
 }
@@ -43,6 +47,10 @@ _ORDINARY: dict[str, Any] = {
 _ORDINARY["pathlib.PosixPath"] = pathlib.PurePosixPath if os.name == "nt" else pathlib.PosixPath
 _ORDINARY["pathlib.WindowsPath"] = pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath
 
+_ORDINARY["hydra._internal.target_policy._DeferredTarget"] = functools.partial  # What `_partial_: true` gives.
+_OMEGACONF = re.compile(
+    r"omegaconf\.(base\.(Container)?Metadata|(dict|list|tuple)config\.(Dict|List|Tuple)Config|nodes\.[A-Z][a-z]+Node)"
+)
 _OMEGACONF_STATE = {"_metadata", "_parent", "_flags_cache", "_content", "_val", "enum_type", "fields"}
 _REFERENCE = re.compile(r"\$\{[^${}:]*\}")
 
@@ -81,7 +89,7 @@ def torch_names() -> dict[str, Any]:
 
 
 def resolve(module: str, name: str) -> Any:
-    """The harmless object that a name stands for, or None. The file's module is never imported."""
+    """The harmless object that a name stands for, or None. Nothing is imported for it but OmegaConf."""
     full_name = f"{module}.{name}"
     if full_name in _GUARDED:
         return StandIn(full_name, _GUARDED[full_name])
@@ -95,11 +103,26 @@ def resolve(module: str, name: str) -> Any:
         return None  # The sparse constructors do not check their indices; saved tensors do not use them.
     if (known := torch_names().get(full_name)) is not None:
         return known
+    if _OMEGACONF.fullmatch(full_name) and importlib.util.find_spec("omegaconf"):
+        importlib.import_module("omegaconf")
+        return already_imported(full_name)
+    found = _attribute(sys.modules.get(module), name)
+    if _is_optimizer_class(found):
+        return found
+    return _resolve_numpy(full_name, found) if module.partition(".")[0] == "numpy" else _resolve_enum(full_name, found)
+
+
+def already_imported(path: str) -> Any:
+    """The object at a dotted path, if reaching it takes no import, or None."""
+    module, _, name = path.rpartition(".")
+    return _attribute(sys.modules.get(module), name)
+
+
+def _attribute(found: Any, name: str) -> Any:
     # vars(), because a module's __getattr__ may import.
-    found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if issubclass(type(found), types.ModuleType | type) else None
-    return _resolve_numpy(full_name, found) if module.partition(".")[0] == "numpy" else _resolve_enum(full_name, found)
+    return found
 
 
 def _is_optimizer_class(found: Any) -> bool:
@@ -115,14 +138,19 @@ def check_call(function: Any, args: tuple[Any, ...]) -> None:
     """Refuse a call of a name that is allowed only as a value, or only as an empty object that is to take state."""
     if function is functools.partial and len(args) == 1 and _is_optimizer_class(args[0]):
         return
-    if function is functools.partial or _is_optimizer_class(function) or (args and _is_omegaconf_class(function)):
+    is_value = (
+        function is functools.partial
+        or _is_optimizer_class(function)
+        or getattr(function, "__module__", "") == "typing"
+    )
+    if is_value or (args and _is_omegaconf_class(function)):
         raise Refused(f"a call of {function.__name__}")
 
 
 def vetted_state(instance: Any, state: Any) -> Any:
     """The state that a new instance may take."""
-    if isinstance(instance, functools.partial) and (state[0] is not instance.func or state[3]):
-        raise Refused("a partial of something else than an optimizer or a scheduler")
+    if isinstance(instance, functools.partial):
+        return instance.func, state[1], state[2], None
     if not (_is_omegaconf_class(type(instance)) and hasattr(type(instance), "_value")):
         return state
     if type(state) is not dict or not state.keys() <= _OMEGACONF_STATE:
@@ -178,6 +206,15 @@ def _enum_attribute(owner: Any, name: str) -> Any:
     raise Refused(f"the attribute {name!r} of an object")
 
 
+def _type_hint(generic: Any, parts: Any) -> Any:
+    """OmegaConf records a type such as `Tuple[Any, ...]` with each container."""
+    known = (Any, ..., *BARE_TYPES)
+    is_generic = any(generic is _ORDINARY[f"typing.{name}"] for name in ("Dict", "List", "Tuple"))
+    if not (is_generic and all(part in known for part in (parts if type(parts) is tuple else (parts,)))):
+        raise Refused("an item of an object")
+    return generic[parts]
+
+
 def _encode(text: str, encoding: str) -> bytes:
     if encoding != "latin1":
         raise Refused(f"the codec {encoding!r}")
@@ -194,6 +231,7 @@ def _rebuild_from_type(rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
 
 _GUARDED: dict[str, Callable[..., Any]] = {
     "builtins.getattr": _enum_attribute,
+    "_operator.getitem": _type_hint,
     "_codecs.encode": _encode,
     "torch._tensor._rebuild_from_type_v2": _rebuild_from_type,
 }

@@ -5,7 +5,9 @@ import dataclasses
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -14,6 +16,20 @@ import torch
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.parsing import AttributeDict, get_init_args, is_picklable
 from truestep.utilities.rank_zero import rank_zero_warn
+
+# Marks hyperparameters that are in a config's form. The name is for Lightning's loader; ours never imports it.
+_INSTANTIATOR = {"_instantiator": "lightning.pytorch.cli.instantiate_module"}
+_described: ContextVar[tuple[type | None, Mapping[str, Any]]] = ContextVar("described", default=(None, {}))
+
+
+@contextmanager
+def described_as(cls: type, arguments: Mapping[str, Any]) -> Iterator[None]:
+    """A `cls` built in the block saves these, as a config spells them, in place of the objects that it was given."""
+    token = _described.set((cls, arguments))
+    try:
+        yield
+    finally:
+        _described.reset(token)
 
 
 def is_omegaconf(value: object) -> bool:
@@ -65,6 +81,11 @@ class HyperparametersMixin:
             self._set_hparams(configs[0])
             self._hparams_name = _name_of(configs[0], arguments)
         else:
+            cls, described = _described.get()
+            if type(self) is cls:
+                marks = {**_INSTANTIATOR, **{key: described[key] for key in described.keys() & {"_class_path"}}}
+                arguments = {**(arguments if names else {}), **described, **marks}
+                names = names and [*names, *marks]
             if unknown := [name for name in names if name not in arguments]:
                 raise InvalidArgument(
                     f"save_hyperparameters() received {unknown}, "
@@ -111,7 +132,9 @@ class HyperparametersMixin:
 
     def _hyperparameter_entries(self) -> dict[str, Any]:
         """What a checkpoint holds of the hyperparameters."""
-        hparams = self.hparams
+        hparams = _detached(self.hparams)
+        if isinstance(hparams, dict):
+            hparams = {name: _detached(value) for name, value in hparams.items()}
         if not is_picklable(hparams):
             unpicklable = [name for name, value in hparams.items() if not is_picklable(value)]
             for name in unpicklable:
@@ -205,6 +228,18 @@ def _without(hparams: Any, names: Iterable[str]) -> Any:
     for name in present:
         hparams.pop(name, None)
     return hparams
+
+
+def _detached(value: Any) -> Any:
+    """OmegaConf configs with the values that they have now, and without the parents that a pickle would take along."""
+    if not is_omegaconf(value):
+        return value
+    omegaconf = sys.modules["omegaconf"]
+    try:
+        content = omegaconf.OmegaConf.to_container(value, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException:  # A value that nothing has read may have no meaning here.
+        return value
+    return omegaconf.OmegaConf.create(content, flags={"allow_objects": True})
 
 
 def _snapshot(value: Any) -> Any:

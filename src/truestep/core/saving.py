@@ -69,7 +69,17 @@ def load_from_checkpoint(
     hparams.update(kwargs)
     checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
 
-    built = cls(**_arguments(cls, checkpoint, kwargs, source))
+    if "_instantiator" in hparams:
+        from truestep.core import class_paths
+
+        cls = class_paths.saved_class(cls, hparams.get("_class_path"), source, weights_only)
+        arguments = _arguments(cls, checkpoint, kwargs, source)
+        # An override is the object itself, unless it is a class path with its arguments.
+        specs = [name for name, value in kwargs.items() if isinstance(value, dict) and "class_path" in value]
+        ready = {name: arguments.pop(name) for name in kwargs if name in arguments and name not in specs}
+        built = class_paths.build(cls, arguments, ready, source, weights_only)
+    else:
+        built = cls(**_arguments(cls, checkpoint, kwargs, source))
     if is_module:
         _restore_module(built, checkpoint, strict, source)
     elif cls.__qualname__ in checkpoint:
@@ -92,8 +102,7 @@ def _arguments(
     """What to call the constructor with."""
     hparams = dict(checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
     hparams.pop("_class_path", None)
-    if hparams.pop("_instantiator", None) is not None:
-        _refuse_class_paths(hparams, overrides, source)
+    hparams.pop("_instantiator", None)
     _, *parameters = inspect.signature(cls.__init__).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
@@ -116,19 +125,6 @@ def _arguments(
             "load_from_checkpoint() by keyword. They are saved when __init__ calls self.save_hyperparameters()."
         )
     return arguments
-
-
-def _refuse_class_paths(hparams: Mapping[str, Any], overrides: Mapping[str, Any], source: str) -> None:
-    recipes = [
-        name
-        for name, value in hparams.items()
-        if name not in overrides and isinstance(value, Mapping) and "class_path" in value
-    ]
-    if recipes:
-        raise InvalidArgument(
-            f"{source} gives the arguments {recipes} as class paths, and no module that a checkpoint names is "
-            "imported. Build them and give them to load_from_checkpoint() by keyword."
-        )
 
 
 def _restore_module(module: Any, checkpoint: dict[str, Any], strict: bool | None, source: str) -> None:
