@@ -56,7 +56,8 @@ class StochasticWeightAveraging(WeightAveraging):
             raise InvalidArgument(f"`swa_lrs` takes a rate above 0, a list of them or None, but received {swa_lrs!r}.")
         if annealing_strategy not in CURVES:
             raise InvalidArgument(f"`annealing_strategy` is 'cos' or 'linear', but received {annealing_strategy!r}.")
-        self._starts, self._fraction = [], None
+        self._starts: list[Cadence] = []
+        self._fraction = None
         if not isinstance(swa_epoch_start, float):
             start = parse_cadence(swa_epoch_start, "swa_epoch_start", "epochs", zero=isinstance(swa_epoch_start, str))
             counts_from_one = not isinstance(swa_epoch_start, str) and start.unit == "epochs"
@@ -68,7 +69,9 @@ class StochasticWeightAveraging(WeightAveraging):
         self._length = parse_cadence(annealing_epochs, "annealing_epochs", "epochs", zero=True)
         self._every = None if update_every is None else parse_cadence(update_every, "update_every", "epochs")
         self._cadences = [self._length, *self._starts, *([self._every] if self._every else [])]
-        self._curve, self._sampling = annealing_strategy, None
+        self._curve = annealing_strategy
+        self._sampling: Cadence | None = None
+        """When samples are taken, once averaging has started."""
         self._annealing: Annealing | None = None
 
     @staticmethod
@@ -101,8 +104,7 @@ class StochasticWeightAveraging(WeightAveraging):
                     '`max_epochs` or `max_steps`, or give a start such as "5k steps".'
                 )
             # As with an int, the epoch or step that completes the fraction is the first one to be averaged.
-            sizes = {limit: limit.size * part for limit in limits}
-            self._starts = [Cadence(max(int(size) - 1, 0), limit.unit) for limit, size in sizes.items()]
+            self._starts = [Cadence(max(int(limit.size * part) - 1, 0), limit.unit) for limit in limits]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = trainer._run
@@ -114,14 +116,16 @@ class StochasticWeightAveraging(WeightAveraging):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         run, by_epoch = trainer._run, any(start.unit == "epochs" for start in self._starts)
-        if self._annealing and not self._annealing.origin and self._annealing.elapsed:  # Lightning saves no origin.
+        if self._annealing and math.isnan(self._annealing.origin):  # The checkpoint is Lightning's.
             self._annealing.origin = self._annealing.now() - self._annealing.elapsed
-        if self._rates and self._length.unit == "epochs" and self._length.size and not by_epoch:
-            if run.epoch_length == math.inf:
-                raise MisconfigurationException(
-                    f"SWA is to anneal over {self._length}, but the training data has no length and may never end. "
-                    'Give `annealing_epochs` another unit, as in "500 steps".'
-                )
+            if run.clock.data_ended or not run.position.in_epoch:  # It leaves this sample to the next epoch's start.
+                self._average.update(pl_module, self._blend())
+        needs_epochs = self._rates and self._length.size and self._length.unit == "epochs"
+        if needs_epochs and not by_epoch and run.epoch_length == math.inf:
+            raise MisconfigurationException(
+                f"SWA is to anneal over {self._length}, but the training data has no length and may never end. "
+                'Give `annealing_epochs` another unit, as in "500 steps".'
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_start(trainer, pl_module)

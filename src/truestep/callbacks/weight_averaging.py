@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_avg_fn
 from truestep.callbacks.averaging.average import Average, Blend, one_by_one
 from truestep.checkpoint.weights import load_weights
 from truestep.core.callback import Callback
-from truestep.schedule.cadence import Cadence, is_nth_epoch, parse_cadence
+from truestep.schedule.cadence import Cadence, is_nth_epoch, is_whole, parse_cadence
 from truestep.schedule.clock import Clock
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 
@@ -142,7 +142,8 @@ class WeightAveraging(Callback):
         self._on_save_weights(trainer, pl_module, checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._average.restore(int(checkpoint.get("averaging_state", {}).get("n_averaged", 0)), checkpoint["state_dict"])
+        if self._validates_average and "averaging_state" in checkpoint:
+            self._average.restore(int(checkpoint["averaging_state"]["n_averaged"]), checkpoint["state_dict"])
         if "current_model_state" in checkpoint:
             load_weights(pl_module, checkpoint["current_model_state"], pl_module.strict_loading, str(trainer.ckpt_path))
 
@@ -166,35 +167,35 @@ class EMAWeightAveraging(WeightAveraging):
         update_starting_at_epoch: int | str | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(decay, Real) or not 0 <= decay <= 1 or kwargs:
+        if not hasattr(decay, "__float__") or not 0 <= decay <= 1 or kwargs:
             found = kwargs or repr(decay)
             raise InvalidArgument(f"The moving average is set by a `decay` from 0 to 1 alone, but received {found}.")
         super().__init__(device, use_buffers)
         self.decay, self.update_every_n_steps = decay, update_every_n_steps
         self.update_starting_at_step, self.update_starting_at_epoch = update_starting_at_step, update_starting_at_epoch
-        self._every = parse_cadence(update_every_n_steps, "update_every_n_steps", "steps", zero=True)
-        starts = {"step": update_starting_at_step, "epoch": update_starting_at_epoch}
-        self._starts = [
-            parse_cadence(start, f"update_starting_at_{unit}", f"{unit}s", zero=True)
-            for unit, start in starts.items()
-            if start is not None
-        ]
-        self._cadences = [self._every, *self._starts]
+        self._cadences = self._schedule()
+
+    def _schedule(self) -> list[Cadence]:
+        """The cadence of the samples, then the starts, as the attributes stand now."""
+        units = {"every_n_steps": "steps", "starting_at_step": "steps", "starting_at_epoch": "epochs"}
+        given = ((getattr(self, f"update_{name}"), name) for name in units)
+        return [parse_cadence(value or 0, f"update_{name}", units[name], zero=True) for value, name in given]
 
     def _blend(self) -> Blend:
-        blend: Blend = get_ema_multi_avg_fn(self.decay)  # type: ignore[no-untyped-call]
+        blend: Blend = get_ema_multi_avg_fn(self.decay)
         return blend
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        every, done = self._every, self._before.copy()
+        every, *starts = self._schedule()
         if step_idx is not None:
-            done.steps, done.epochs = step_idx, self._now.epoch
+            behind = replace(self._before, steps=step_idx, epochs=self._now.epoch)
         elif epoch_idx is not None:
-            done = self._now.copy()
-            done.epochs = epoch_idx
-        if not all(start.reached(done) for start in self._starts):
+            behind = replace(self._now, epochs=epoch_idx)
+        else:
             return False
-        if step_idx is not None and isinstance(self.update_every_n_steps, int):  # Lightning samples index 0, n, 2n ...
+        if not all(start.reached(behind) for start in starts):
+            return False
+        if step_idx is not None and is_whole(self.update_every_n_steps):  # As in Lightning: index 0, n, 2n ...
             stride = max(self._now.steps - self._before.steps, 1)
             return every.size > 0 and every.passed(step_idx - stride, step_idx)
         if epoch_idx is not None and self.update_starting_at_epoch is not None and every.unit != "epochs":

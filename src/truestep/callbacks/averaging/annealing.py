@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from truestep.engine.run import Run
     from truestep.schedule.cadence import Cadence
 
-CURVES = {"cos": lambda part: (1 - math.cos(math.pi * part)) / 2, "linear": lambda part: part}
+CURVES: dict[str, Callable[[float], float]] = {"cos": lambda part: (1 - math.cos(math.pi * part)) / 2, "linear": float}
 
 
 class Annealing:
@@ -55,4 +56,4 @@ class Annealing:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.elapsed = state.get("elapsed", state["_step_count"] - 1)
-        self.origin = state.get("origin", self.origin)
+        self.origin = state.get("origin", math.nan)
