@@ -63,12 +63,13 @@ class ModelPruning(Callback):
                 f"`pruning_fn` is a BasePruningMethod or one of {list(_METHODS)}, not {pruning_fn!r}."
             )
         self._method: Any = method
-        self._options = {"dim": pruning_dim} if self._method.PRUNING_TYPE == "structured" else {}
+        kind = getattr(method, "PRUNING_TYPE", None)
+        self._options = {"dim": pruning_dim} if kind == "structured" else {}
         self._options |= {"n": pruning_norm} if issubclass(method, prune.LnStructured) else {}
         for option, argument in (("dim", "pruning_dim"), ("n", "pruning_norm")):
             if self._options.get(option, 0) is None:
                 raise InvalidArgument(f"{method.__name__} needs `{argument}`, but received None.")
-        if use_global_unstructured and self._method.PRUNING_TYPE != "unstructured":
+        if use_global_unstructured and kind != "unstructured":
             raise InvalidArgument(
                 f"{method.__name__} is not unstructured, so it needs `use_global_unstructured=False`."
             )
@@ -196,6 +197,8 @@ class ModelPruning(Callback):
         if self._make_pruning_permanent:
             weights = checkpoint["state_dict"]
             _fold(weights, [key.removesuffix("_orig") for key in weights])
+
+    _on_save_weights = on_save_checkpoint
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning's checkpoints have masks only among the weights.

@@ -27,10 +27,11 @@ class TrainingSpikeException(RuntimeError):
 
 
 class SpikeDetection(Callback):
-    """Raises `TrainingSpikeException` when a loss, on any rank, is worse than the mean of the last `window`.
+    """Raises `TrainingSpikeException` when a loss, on any rank, is worse than the one before and far from the mean.
 
-    It must be worse by `atol` and by `rtol` times that mean; None waives either. The first `warmup` batches of each
-    epoch are not judged. The indices of the batch and the one before it are written to `exclude_batches_path`.
+    The mean is that of the last `window` losses. Far is by `atol` and by `rtol` times the mean; None waives either.
+    The first `warmup` batches of each epoch are not judged. The indices of the batch and of the one before it are
+    written to `exclude_batches_path`.
     """
 
     def __init__(
@@ -81,16 +82,13 @@ class SpikeDetection(Callback):
             return True
         earlier = (losses[rank % len(losses)] for losses in self._losses)  # The ranks may be more after a resume.
         known = [value for value in earlier if value is not None and math.isfinite(value)]
-        mean = sum(known) / len(known) if known else math.nan
-        worse = loss - mean if self.mode == "min" else mean - loss
-        return worse > 0 and worse >= (self.atol or 0) and worse >= abs((self.rtol or 0) * mean)
+        if not known:
+            return False
+        mean, sign = sum(known) / len(known), 1 if self.mode == "min" else -1
+        return sign * (loss - known[-1]) > 0 and abs(loss - mean) >= max(self.atol or 0, abs((self.rtol or 0) * mean))
 
     def state_dict(self) -> dict[str, Any]:
-        # All but "losses" and "bad_batches" is there for Lightning, which needs it to resume from this.
-        settings = {name: getattr(self, name) for name in ("mode", "warmup", "atol", "rtol")}
-        path = self.exclude_batches_path and os.fspath(self.exclude_batches_path)
-        theirs = {**settings, "last_val": 0.0, "bad_batches_path": path, "running": {}, "mean": {}}
-        return {**theirs, "bad_batches": list(self.bad_batches), "losses": list(self._losses)}
+        return {"bad_batches": list(self.bad_batches), "losses": list(self._losses)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.bad_batches = list(state_dict["bad_batches"])

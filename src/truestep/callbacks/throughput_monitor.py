@@ -57,7 +57,7 @@ class ThroughputMonitor(Callback):
         if cadence and not run.position.held and (run.ledger.due("log", cadence) or trainer.should_stop):
             run.write_row(_row(self._training, "train"))
 
-    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluation.reset()
         self._since[self._evaluation] = self._evaluation_began = time.perf_counter()
 
@@ -71,7 +71,7 @@ class ThroughputMonitor(Callback):
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
         # A run resumed after a validation ends it without having begun it.
-        if self._evaluation_began > self._since.get(self._training, float("inf")):
+        if self._evaluation_began >= self._since.get(self._training, float("inf")):
             self._since[self._training] += time.perf_counter() - self._evaluation_began
 
     on_test_start = on_predict_start = on_validation_start

@@ -43,7 +43,7 @@ class Throughput:
         if samples < batches or totals.get("lengths", samples) < samples:
             raise InvalidArgument(f"Expected batches <= samples <= lengths, but received {totals}.")
         last = self._updates[-1] if self._updates else {}
-        if last and any(name not in last or total <= last[name] for name, total in totals.items()):
+        if last and (last.keys() - {"flops"} != totals.keys() or any(totals[name] <= last[name] for name in totals)):
             raise InvalidArgument(f"Expected the same totals, each greater than in {last}, but received {totals}.")
         self._updates.append(totals if flops is None else {**totals, "flops": flops})
 
@@ -75,7 +75,7 @@ class Throughput:
 def measure_flops(
     model: torch.nn.Module, forward_fn: Callable[[], Any], loss_fn: Callable[[Any], torch.Tensor] | None = None
 ) -> int:
-    """The FLOPs of `forward_fn`, and with `loss_fn` of the backward pass too. The model's gradients stay as they are."""
+    """The FLOPs of `forward_fn`, and with `loss_fn` of the backward pass too. The gradients stay as they are."""
     from torch.utils.flop_counter import FlopCounterMode
 
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
