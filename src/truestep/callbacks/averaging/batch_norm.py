@@ -62,8 +62,8 @@ def _forward_pass(run: Run) -> None:
     with _without_training(run):
         feed.set_epoch(clock.epoch)
         feed.open()
-        while done < most:
-            item = feed.take()
+        while True:
+            item = feed.take() if done < most else None
             # Sharded and synced layers wait for every rank, so the shortest data ends the pass.
             if not all(run.runtime.gather_objects(item is not None)) or item is None:
                 break
