@@ -1,10 +1,10 @@
 """Loader workers whose random state travels with their batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from truestep.runtime.randomness import RandomState, capture_random, find_generators, restore_random
 from truestep.runtime.signals import obey_only_parent
@@ -16,6 +16,22 @@ class WorkerReport:
 
     worker: int
     random: RandomState | None
+    has_batch: bool = True
+
+
+class _End:
+    """Follows a worker's last sample."""
+
+
+class EndMarked(IterableDataset[Any]):
+    """A stream that marks its end, so that a worker also reports what it drew after its last batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.dataset
+        yield _End
 
 
 @dataclass
@@ -30,14 +46,18 @@ class WorkerCrew:
     """How many workers get an empty first task, so that batch i stays on worker i mod W."""
     unbatched: bool = False
     """Whether each task is a single index, wrapped in a list so that a task can be empty."""
+    fewest: int | None = None
+    """For an `EndMarked` stream in batches, the fewest samples that make one."""
     _generators: dict[str, Any] = field(default_factory=dict)
 
     def init(self, worker: int) -> None:
         obey_only_parent()
-        if self.user_init is not None:
-            self.user_init(worker)
         info = get_worker_info()
         assert info is not None
+        if isinstance(info.dataset, EndMarked):
+            object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.user_init is not None:
+            self.user_init(worker)
         dataset = info.dataset
         self._generators = find_generators((dataset, self.user_collate))
         if worker in self.states:
@@ -55,5 +75,9 @@ class WorkerCrew:
         if info.id < self.placeholders:
             self.placeholders = 0
             return None, WorkerReport(info.id, None)
-        batch = self.user_collate(samples[0] if self.unbatched else samples)
-        return batch, WorkerReport(info.id, capture_random(self._generators))
+        has_batch = samples is not _End
+        if self.fewest is not None and samples[-1] is _End:
+            samples.pop()
+            has_batch = len(samples) >= self.fewest
+        batch = self.user_collate(samples[0] if self.unbatched else samples) if has_batch else None
+        return batch, WorkerReport(info.id, capture_random(self._generators), has_batch)
