@@ -96,6 +96,9 @@ def test_a_resume_supersedes_later_events_and_adds_its_time():
         TABLE.replace("\r\n", "\n"),
         TABLE.replace("\r\n", "\r"),
         TABLE.rstrip(),
+        TABLE.replace(",", ";"),
+        TABLE.replace(",", ";").replace(".", ","),
+        TABLE.replace(",", "\t").replace("step", "Step"),
         TABLE.replace(",", ", "),
         TABLE.replace("\r\n", "\r\n,,,\r\n\r\n"),
         TABLE + "0,1.",
@@ -106,9 +109,9 @@ def test_a_table_as_it_is_really_saved(table):
 
 
 def test_what_is_left_out_or_reordered_is_said():
-    run = read_run(write("step,loss,phase\n1,2,warm\n0,4,\n2"))
+    run = read_run(write("step,loss,phase\n1,2,warm\n0,4,\n3,#N/A,\n2"))
     assert points(run.curves) == {"loss": [(0, 4), (1, 2)]}
-    for words in ("'warm'", "Line 4", "go back"):
+    for words in ("'warm'", "'#N/A' at step 3", "Line 5", "go back"):
         assert words in " ".join(run.notes)
 
 
@@ -118,7 +121,7 @@ def test_what_is_left_out_or_reordered_is_said():
         (lambda: None, "does not exist"),
         (Path("run").mkdir, "holds no logs"),
         (lambda: write(""), "is empty"),
-        (lambda: write(TABLE.replace(",", ";")), "between commas"),
+        (lambda: write("My run\n" + TABLE), "starts with ['My run']"),
         (lambda: write("step,a,a\n1,2,3\n"), "distinct"),
         (lambda: write(TABLE.encode("utf-16")), "UTF-8"),
         (lambda: write(TABLE.replace("4.0", "4,0")), "5 cells in line 2"),

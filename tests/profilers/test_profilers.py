@@ -96,9 +96,9 @@ def test_simple_table(monkeypatch):
     for _ in range(2):
         with profiler.profile("load"):
             pass
-    assert profiler.summary().splitlines()[-1].replace(" ", "") == "load|2|2|4|40.0"
+    assert profiler.summary().splitlines()[-1].replace(" ", "") == "2|2|4|40.0|load"
     profiler.extended = False
-    assert profiler.summary().splitlines()[-1].replace(" ", "") == "load|2|4"
+    assert profiler.summary().splitlines()[-1].replace(" ", "") == "2|4|load"
 
 
 def test_reports_go_to_the_log_folder_and_add_up():

@@ -115,3 +115,9 @@ def test_is_overridden():
     assert not is_overridden("setup", truestep.Callback())
     with pytest.raises(InvalidArgument, match="parent"):
         is_overridden("forward", torch.nn.Linear(1, 1))
+
+
+def test_converted_numbers_keep_their_kind():
+    theirs = importlib.import_module("lightning.fabric.utilities.apply_func")
+    kinds = [[value.dtype for value in each.convert_to_tensors([1, True], "cpu")] for each in (apply_func, theirs)]
+    assert kinds == [[torch.int64, torch.bool], [torch.int32, torch.uint8]]

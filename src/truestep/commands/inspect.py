@@ -88,12 +88,14 @@ def describe(checkpoint: Mapping[str, Any], sharded: bool = False) -> dict[str, 
         clock, place = progress["clock"], progress["position"]
         done = f"after {clock['batches'] - place['epoch_start']['batches']:,} batches of epoch {clock['epoch']}"
         position["stands"] = done if place["in_epoch"] and clock["epochs"] == clock["epoch"] else "at an epoch's end"
-        position |= {unit: f"{clock[unit]:,.0f}" for unit in ("batches", "samples", "tokens", "seconds") if clock[unit]}
+        position |= {
+            unit: f"{round(clock[unit], 2):,}" for unit in ("batches", "samples", "tokens", "seconds") if clock[unit]
+        }
         optional = {"batches in the open window": place["held"], "stop asked by": ", ".join(own["stop_requests"])}
         position |= {key: value for key, value in optional.items() if value}
         scores = {name: f"{value:.6g}" for name, (value, _) in progress["metrics"]["shown"][0].items()}
     for state in (checkpoint.get("callbacks") or {}).values():
-        for key, label in (("current_score", "current"), ("best_model_score", "best")):
+        for key, label in (("current_score", "last ranked"), ("best_model_score", "best")):
             if isinstance(state, Mapping) and state.get("monitor") and state.get(key) is not None:
                 where = f" in {state.get('best_model_path')}" if label == "best" else ""
                 scores[f"{label} {state['monitor']}"] = f"{float(state[key]):.6g}{where}"

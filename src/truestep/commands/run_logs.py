@@ -20,6 +20,7 @@ Curve = tuple[Sequence[float], Sequence[float]]
 
 ACTIVITIES = ("data", "step", "validation", "saving")
 _LOG_FILES = ("metrics.csv", "events.jsonl", "events.out.tfevents.*")
+_NUMBER = re.compile(r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|nan)\s*", re.IGNORECASE | re.ASCII)
 _RATE = re.compile(r"(.*[/-])?lr-(?!.*-(momentum|weight_decay)$)")
 _VALIDATION = re.compile(r"(.*[/_])?(val|valid|validation)([/_-]|$)(?!.*step(/dataloader_idx_\d+)?$)", re.IGNORECASE)
 
@@ -83,12 +84,14 @@ def _read_table(path: Path, notes: list[str]) -> dict[str, Curve]:
     with open(path, encoding="utf-8-sig", newline="") as file:
         rows = _whole_rows(file, path, notes)
         names = [from_text(cell.strip()) for cell in next(rows, [])]
+        names = names if "step" in names else ["step" if name.lower() == "step" else name for name in names]
         if "step" not in names or len(set(names)) < len(names):
             raise ValueError(
-                f'{path} should start with distinct column names between commas, "step" among them, but '
+                f'{path} should start with distinct column names, "step" among them, but '
                 + (f"starts with {str(names)[:200]}." if names else "is empty.")
             )
         curves = {name: (array("d"), array("d")) for name in names if name != "step"}
+        texts: dict[str, str] = {}
         while chunk := list(islice(rows, 500)):  # Whole columns at a time keep the work out of Python's loop.
             columns = dict(zip(names, zip(*chunk, strict=True), strict=True))
             try:
@@ -96,21 +99,29 @@ def _read_table(path: Path, notes: list[str]) -> dict[str, Curve]:
                 math.floor(sum(steps))
             except (ValueError, OverflowError) as error:
                 raise ValueError(f'{path} has a row whose "step" is not a number: {error}.') from None
-            for name, (at, values) in list(curves.items()):
+            for name, (at, values) in curves.items():
+                cells: Sequence[str] = columns[name]
                 try:
-                    values.extend(map(float, filter(None, columns[name])))
-                    at.extend(compress(steps, columns[name]))
-                except ValueError as error:
-                    notes.append(f"The column {name!r} is left out: {str(error)[:200]}.")
-                    del curves[name]
+                    numbers = list(map(float, filter(None, cells)))
+                except ValueError:
+                    cells = [cell if _NUMBER.fullmatch(cell) else "" for cell in cells]
+                    step, text = next((s, a) for s, a, b in zip(steps, columns[name], cells, strict=True) if a != b)
+                    texts.setdefault(name, f"{text[:60]!r} at step {step:.0f}")
+                    numbers = list(map(float, filter(None, cells)))
+                values.extend(numbers)
+                at.extend(compress(steps, cells))
+    notes += [f"Cells of {name!r} that are not numbers are left out, first {first}." for name, first in texts.items()]
     return dict(curves)
 
 
 def _whole_rows(file: Any, path: Path, notes: list[str]) -> Iterator[list[str]]:
-    reader, width = csv.reader(file, strict=True, skipinitialspace=True), 0
+    """The header and the rows. A spreadsheet that writes semicolons writes decimal commas."""
+    delimiter = max(",;\t", key=file.readline().count)
+    file.seek(0)
+    reader, width = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True), 0
     for row in filter(any, reader):
         if len(row) == (width := width or len(row)):
-            yield row
+            yield [cell.replace(",", ".") for cell in row] if delimiter == ";" and reader.line_num > 1 else row
         elif (line := reader.line_num) and len(row) < width and not any(map(any, reader)):
             notes.append(f"Line {line}, the last, is cut off and left out.")
         else:

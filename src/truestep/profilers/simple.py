@@ -31,10 +31,10 @@ class SimpleProfiler(Profiler):
     def summary(self) -> str:
         whole = time.perf_counter() - self.start_time
         totals = [(sum(times), len(times), name) for name, times in self.recorded_durations.items() if times]
-        rows = [["Action", "Mean duration (s)", "Num calls", "Total time (s)", "Percentage %"]]
-        rows += [["Total", "-", str(sum(calls for _, calls, _ in totals)), f"{whole:.5g}", "100"]] * self.extended
+        rows = [["Mean (s)", "Calls", "Total (s)", "Share (%)", "Action"]]
+        rows += [["-", str(sum(calls for _, calls, _ in totals)), f"{whole:.5g}", "100", "Total"]] * self.extended
         for total, calls, name in sorted(totals, reverse=True):
-            rows.append([name, f"{total / calls:.5g}", str(calls), f"{total:.5g}", f"{100 * total / whole:.1f}"])
-        widths = {i: max(len(row[i]) for row in rows) for i in (range(5) if self.extended else (0, 1, 3))}
-        lines = [" | ".join(f"{row[i]:{'>' if i else '<'}{width}}" for i, width in widths.items()) for row in rows]
-        return self._report({"": "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])} if totals else {})
+            rows.append([f"{total / calls:.5g}", str(calls), f"{total:.5g}", f"{100 * total / whole:.1f}", name])
+        shown = range(4) if self.extended else (0, 2)
+        lines = ["".join(f"{row[column]:>10} | " for column in shown) + row[4] for row in rows]
+        return self._report({"": "\n".join(lines)} if totals else {})
