@@ -1,4 +1,4 @@
-"""Arguments and hooks of Lightning 1.x that are gone, each with what takes its place."""
+"""What a program may have written that would never run: Lightning 1.x's arguments and hooks, and private methods."""
 
 import difflib
 import functools
@@ -85,6 +85,57 @@ _PARAMETERS = {
     "backward": ("optimizer", "optimizer_idx"),
 }
 
+# Lightning calls these inner methods of each class, and truestep does not.
+NEVER_CALLED = {
+    kind: set(names.split())
+    for kind, names in {
+        "Trainer": "_active_loop _evaluation_loop _fit_impl _predict_impl _results _run _run_sanity_check _run_stage "
+        "_teardown _test_impl _validate_impl",
+        "HyperparametersMixin": "_to_hparams_dict",
+        "LightningModule": "_apply_batch_transfer_handler _call_batch_hook _on_before_batch_transfer "
+        "_log_dict_through_fabric _verify_is_manual_optimization",
+        "Callback": "_legacy_state_key",
+        "ModelCheckpoint": "_find_last_checkpoints _format_checkpoint_name _get_metric_interpolated_filepath_name "
+        "_link_checkpoint _monitor_candidates _save_last_checkpoint _save_monitor_checkpoint _save_topk_checkpoint "
+        "_save_none_monitor_checkpoint _should_remove_checkpoint _should_save_on_exception "
+        "_should_skip_saving_checkpoint _update_best_and_save",
+        "EarlyStopping": "_improvement_message _log_info _should_skip_check _validate_condition_metric",
+        "LearningRateMonitor": "_add_prefix _add_suffix _check_duplicates_and_update_name _duplicate_param_group_names "
+        "_extract_lr _extract_momentum _extract_stats _extract_weight_decay _find_names_from_optimizers "
+        "_find_names_from_schedulers _get_optimizer_stats _remap_keys",
+        "ModelSummary": "_summary",
+        "Timer": "_check_time_remaining",
+        "TQDMProgressBar": "_resolve_refresh_rate _should_update",
+        "RichProgressBar": "_add_task _get_train_description _init_progress _initialize_train_progress_bar_id "
+        "_reset_progress_bar_ids _stop_progress _update _update_metrics",
+        "DeviceStatsMonitor": "_get_and_log_device_stats",
+        "BaseFinetuning": "_apply_mapping_to_param_groups _store",
+        "ModelPruning": "_apply_global_pruning _apply_local_pruning _copy_param _create_pruning_fn _get_pruned_stats "
+        "_is_pruning_method _log_sparsity_stats _make_pruning_permanent_on_state_dict _resolve_global_kwargs "
+        "_run_pruning _wrap_pruning_fn",
+        "SpikeDetection": "_check_atol _check_rtol _handle_spike _is_better _is_spike _update_stats",
+        "StochasticWeightAveraging": "_clear_schedulers _load_average_model_state pl_module_contains_batch_norm "
+        "reset_batch_norm_and_save_state reset_momenta swa_end transfer_weights update_parameters",
+        "WeightAveraging": "_copy_average_to_current _swap_models",
+        "ThroughputMonitor": "_compute _start _update",
+        "TensorBoardLogger": "_sanitize_params",
+        "CometLogger": "_create_experiment",
+        "Profiler": "_prepare_filename _prepare_streams _rank_zero_info _stats_to_str",
+        "SimpleProfiler": "_make_report _make_report_extended",
+        "AdvancedProfiler": "_dump_stats",
+        "PyTorchProfiler": "_cache_functions_events _create_profiler _create_profilers _default_activities "
+        "_default_schedule _delete_profilers _init_kineto _should_override_schedule _total_steps",
+        "LightningCLI": "_add_instantiators _add_subcommands _dump_config _prepare_subcommand_parser "
+        "_parse_ckpt_path _setup_parser_kwargs",
+        "Strategy": "_configure_launcher _determine_device_ids _enable_model_averaging _get_process_group_backend "
+        "_register_ddp_hooks _reset_optimizers_and_schedulers _setup_distributed _setup_model "
+        "_setup_model_and_optimizers _setup_optimizer",
+        "Precision": "_after_closure _clip_gradients _wrap_closure",
+        "AsyncCheckpointIO": "_ensure_setup",
+    }.items()
+}
+_OWN_MODULES = ("truestep.", "lightning.", "pytorch_lightning.")  # Under the switch, classes go by Lightning's paths.
+
 
 def explains_keywords(init: F) -> F:
     """Make an unknown keyword say what replaced it, or what it resembles. The signature stays as it is."""
@@ -97,6 +148,7 @@ def explains_keywords(init: F) -> F:
             if name in _ARGUMENTS:
                 raise InvalidArgument(f"`Trainer({name}=...)` is from Lightning 1.x. Use {_ARGUMENTS[name]}.")
             raise InvalidArgument(f"The Trainer has no argument `{name}`." + (f" Did you mean {close}?" * bool(close)))
+        refuse_private_overrides(args[0])
         init(*args, **kwargs)
 
     return cast(F, checked)
@@ -104,6 +156,7 @@ def explains_keywords(init: F) -> F:
 
 def refuse_removed_hooks(owner: Any) -> None:
     """Refuse a module or callback with a hook that would never be called, or could not be."""
+    refuse_private_overrides(owner)
     kind = type(owner)
     for name, replacement in (_ALWAYS_REFUSED | _HOOKS).items():
         if callable(getattr(kind, name, None)) and (name in _ALWAYS_REFUSED or not _calls_itself(kind, name)):
@@ -120,6 +173,19 @@ def refuse_removed_hooks(owner: Any) -> None:
                 raise NotImplementedError(
                     f"`{kind.__name__}.{name}` takes `{parameter.name}`, which is never passed. Remove it.{advice}"
                 )
+
+
+def refuse_private_overrides(owner: Any) -> None:
+    """Refuse an object whose class overrides a private method of Lightning's that would never be called."""
+    classes = type(owner).__mro__
+    own = [cls for cls in classes if cls.__module__.startswith(_OWN_MODULES)]
+    private = {name for cls in own for name in NEVER_CALLED.get(cls.__name__, ())}
+    for cls in classes:
+        if cls not in own and (overridden := sorted(private.intersection(vars(cls)))):
+            raise NotImplementedError(
+                f"`{cls.__name__}` overrides {overridden}, which only Lightning's own code calls, never truestep's. "
+                "Move that code to a public hook or method."
+            )
 
 
 def _calls_itself(kind: type, name: str) -> bool:
