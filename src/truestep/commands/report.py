@@ -44,7 +44,7 @@ def page(runs: Sequence[RunLog]) -> str:
     overview, notes = [], []
     for index, run in enumerate(runs):
         colour = _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137 % 360} 60% 45%)"
-        style += f".run{index}{{color:{colour}}}body:has(#run{index}:not(:checked)) figure .run{index}{{display:none}}"
+        style += f".run{index}{{color:{colour}}}body:has(#run{index}:not(:checked)) g.run{index}{{display:none}}"
         switch = f'<input type="checkbox" id="run{index}" checked> {escape(run.name)}'
         counts = [
             f"{len(run.marks[kind]):,}" if kind in run.marks else "?" for kind in ("validation", "save", "resume")
