@@ -1,8 +1,11 @@
 """Lightning's `loops` entry, so that either library resumes the other's checkpoints."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from truestep.schedule.clock import Clock
+from truestep.schedule.ledger import Ledger
 from truestep.schedule.position import Position
 
 OLD_SCALER_KEYS = ("MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
@@ -71,10 +74,28 @@ def progress_of(checkpoint: dict[str, Any], automatic: bool) -> dict[str, Any]:
     if in_epoch:
         clock.epochs += bool(batches.get("is_last_batch"))
         # A save from the batch-end hook came before the boundary's validation; any later one came after it.
-        position.validated_at = windows if batches["current"]["completed"] == done else -1
+        position.settling = done > 0
+        if batches["current"]["completed"] == done:
+            position.validated_at = windows
+        else:
+            position.owed = ["validate", "step_plateaus", "validation_saves"]
     return {
         "clock": clock.state_dict(),
         "position": position.state_dict(),
         "seek": (done, loop.get("state_dict", {}).get("combined_loader")),
         "inexact": ["Lightning wrote the checkpoint, and it keeps no random state, data order or metric sums"],
     }
+
+
+def ledger_of(clock: Clock, position: Position, schedulers: Sequence[Any]) -> Ledger:
+    """A ledger for Lightning's checkpoint: all is served, except what Lightning does after it saves."""
+    ledger = Ledger(clock)
+    state, open_epoch = ledger.state_dict(), replace(clock, epochs=clock.epoch)
+    for index, config in enumerate(schedulers):
+        if config.reduce_on_plateau and config.interval == "epoch":
+            state["marks"][f"scheduler {index}"] = open_epoch.state_dict()
+    if "validate" in position.owed:
+        before = {unit: getattr(clock, unit) - 1 for unit in ("batches", "padded_batches", "windows", "steps")}
+        state["marks"]["validation"] = replace(open_epoch, **before).state_dict()
+    ledger.load_state_dict(state)
+    return ledger
