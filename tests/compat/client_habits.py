@@ -82,6 +82,18 @@ def test_a_callback_loads_through_an_allow_list_of_lightnings_paths():
     assert (loaded.stopped_epoch, loaded.best_score.item(), hparams.width) == (1, -2, 3)
 
 
+def test_callbacks_that_lightning_pickled_still_work():
+    stopping, saving, *bars = pickle.loads(Path(os.environ["PICKLED_BY_LIGHTNING"]).read_bytes())
+    assert (stopping.min_delta, saving.best_model_path) == (-0.5, "earlier.ckpt")
+    model = Tally(score=lambda w: max(-w / 2, -2 - w / 100))
+    make_trainer(callbacks=[stopping, saving, bars[0]], max_epochs=9, enable_progress_bar=True).fit(
+        model, ones(2), ones(1)
+    )
+    assert (model.w.item(), names_in(saving.dirpath)) == (8, ["step=6.ckpt", "step=8.ckpt"])
+    make_trainer(callbacks=[bars[1]], enable_progress_bar=True).fit(model, ones(2), ones(1))
+    assert [bar.refresh_rate for bar in bars] == [2, 3]
+
+
 class Attached(pl.Callback):
     def setup(self, trainer, pl_module, stage):
         self.trainer = trainer
@@ -215,6 +227,12 @@ def test_logging_is_configured_by_lightnings_names(heard, caplog, name, speak):
     with caplog.at_level(logging.ERROR, name):
         speak()
     assert len(heard) == 1
+
+
+def test_the_top_logger_governs_both_halves(heard, caplog):
+    with caplog.at_level(logging.ERROR, "lightning"):
+        pl.utilities.rank_zero_info("hello")
+    assert len(heard) == (0 if SWITCHED else 1)
 
 
 @only_switched

@@ -1,4 +1,6 @@
+import importlib
 import os
+import pickle
 import subprocess
 import sys
 from importlib.metadata import distributions
@@ -21,7 +23,13 @@ def call(*arguments, **environment):
 
 @pytest.mark.parametrize(("library", "launcher"), [("lightning", []), ("truestep", ["-m", "truestep", "run"])])
 def test_the_habits_of_clients(library, launcher):
-    call(*launcher, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HABITS), EXPECTED_LIBRARY=library)
+    real = importlib.import_module("lightning.pytorch.callbacks")
+    saving = real.ModelCheckpoint("out", "{step}", "score", save_top_k=2)
+    saving.best_model_path = "earlier.ckpt"
+    made = [real.EarlyStopping("score", 0.5, patience=2), saving, real.TQDMProgressBar(2), real.RichProgressBar(3)]
+    Path("callbacks.pickle").write_bytes(pickle.dumps(made))
+    given = {"EXPECTED_LIBRARY": library, "PICKLED_BY_LIGHTNING": os.path.abspath("callbacks.pickle")}
+    call(*launcher, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(HABITS), **given)
 
 
 def test_only_install_touches_the_names():
@@ -48,8 +56,7 @@ assert pytorch_lightning.Trainer is truestep.Trainer and state()[1:] == once[1:]
 
 
 def test_install_after_lightning_was_imported_is_refused():
-    import lightning  # noqa: F401
-
+    importlib.import_module("lightning")
     with pytest.raises(RuntimeError, match="restart the kernel"):
         compat.install()
     assert switch._FINDER not in sys.meta_path

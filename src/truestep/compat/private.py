@@ -1,6 +1,7 @@
 """The private names of Lightning's that libraries reach for, as views of truestep's own state."""
 
 import functools
+import inspect
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.callbacks import Callback, EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from truestep.callbacks import Callback, EarlyStopping, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from truestep.checkpoint import storage
 from truestep.engine.loading import has_source
 from truestep.strategies import SingleDeviceStrategy, Strategy
@@ -92,19 +93,42 @@ class _FitLoop:
         return _View(_data_source=_View(is_defined=lambda: has_source(self._run, "val")))
 
     @property
-    def _batches_that_stepped(self: Any) -> int:
+    def _batches_that_stepped(self: Any) -> Any:
         return self._run.logger_step
 
 
 class _Strategy:
-    def load_checkpoint(self: Any, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self: Any, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         return self._run.io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+
+
+# An attribute that only truestep's class of that name has.
+_OWN_ATTRIBUTE: dict[Any, str] = {
+    EarlyStopping: "_span",
+    ModelCheckpoint: "_cadence",
+    TQDMProgressBar: "_stride",
+    RichProgressBar: "_stride",
+}
 
 
 class _Callback:
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what each run sets anew, and no allow-list of Lightning's paths knows."""
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        """Libraries save callbacks with their models. One that Lightning pickled is built again from its settings."""
+        kind = next((kind for kind, own in _OWN_ATTRIBUTE.items() if isinstance(self, kind) and own not in state), None)
+        if kind is None:
+            vars(self).update(state)
+            return
+        saved = {name.lstrip("_"): value for name, value in state.items()}
+        if saved.get("every_n_epochs") == 1:  # How Lightning keeps a ModelCheckpoint that was given no trigger.
+            del saved["every_n_epochs"], saved["every_n_train_steps"]
+        kind.__init__(self, **{name: saved[name] for name in inspect.signature(kind).parameters if name in saved})
+        for name, value in state.items():
+            with suppress(AttributeError):  # Here a property works it out.
+                setattr(self, name, value)
 
 
 class _EarlyStopping:
@@ -157,6 +181,7 @@ class _ModelCheckpoint:
             raise MisconfigurationException(
                 "`_update_best_and_save` can be called only by its own override, with the score that it was given."
             )
+        ranked, path, evicted = self._pending
         self._put_back(ranked)
         self._write(trainer, path, False, evicted)
         trainer._run.io.wait()
@@ -167,6 +192,6 @@ def attach() -> None:
     """Give each of truestep's classes what its namesake here defines."""
     for kind in (Trainer, FitLoop, Strategy, Callback, EarlyStopping, TQDMProgressBar, ModelCheckpoint):
         for name, value in vars(globals()[f"_{kind.__name__}"]).items():
-            if name == "__getstate__" or not name.startswith("__"):
+            if name.endswith("state__") or not name.startswith("__"):
                 setattr(kind, name, value)
     NEVER_CALLED["ModelCheckpoint"].remove("_update_best_and_save")

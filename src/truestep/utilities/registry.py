@@ -27,7 +27,7 @@ class Registry(dict[str, dict[str, Any]]):
 
         return enter(make) if make else enter
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         """A new object of that name, or `default` if one is given and there is no such name."""
         if name in self:
             return self[name][self._kind](**self[name]["init_params"])
