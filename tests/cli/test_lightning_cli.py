@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import inspect
 import pickle
@@ -62,6 +63,7 @@ def theirs(monkeypatch):
             "save": lambda *args, skip_none=False, **kwargs: save(*args, **kwargs),
         }.items():
             monkeypatch.setattr(parser, name, method, raising=False)
+        monkeypatch.setattr(parser.__base__, "instantiate_classes", parser.__base__.instantiate, raising=False)
     return parts
 
 
@@ -91,11 +93,11 @@ def test_same_run_as_lightning(theirs):
     assert found[0] == found[1]
 
 
-def test_departures_from_lightning(theirs):
+def test_departures_from_lightning(theirs, monkeypatch):
     for parts, departs in ((ours, True), (theirs, False)):
 
-        def run(*args, parts=parts):
-            options = {"save_config_callback": None, "args": [*FIT, *args]}
+        def run(*args, parts=parts, saving=None):
+            options = {"save_config_callback": saving, "args": [*FIT, *args]}
             return parts.cli.LightningCLI(parts.Net, parts.Data, **options)
 
         path = run("--model.label=saved", "--model.size=large").trainer.checkpoint_callback.best_model_path
@@ -106,9 +108,18 @@ def test_departures_from_lightning(theirs):
         Path("twice.yaml").write_text("model: {width: 4}\nmodel: {label: x}")
         for args, error in ((["--lr_scheduler=ConstantLR"], ValueError), (["-c", "twice.yaml"], SystemExit)):
             if departs:
-                pytest.raises(error, run, *args)
+                with pytest.raises(error):
+                    run(*args)
             else:
                 assert run(*args).model.hparams.width == 2
+        saving = {"saving": parts.cli.SaveConfigCallback}
+        shifted = ["--model.act=tests.cli.parts.Shift", f"--trainer.default_root_dir={parts.__name__}"]
+        path = run(*shifted, **saving).trainer.checkpoint_callback.best_model_path
+        with contextlib.nullcontext() if departs else pytest.raises(RuntimeError, match="NOT exist"):
+            run(*shifted, f"--ckpt_path={path}", **saving)
+        monkeypatch.setattr(class_paths, "_named_here", {})
+        with pytest.raises(ValueError, match="Shift") if departs else contextlib.nullcontext():
+            parts.Net.load_from_checkpoint(path)
 
 
 def test_a_config_trains_as_the_same_program_would():
@@ -276,7 +287,9 @@ def test_a_users_class_needs_trust_in_another_process(monkeypatch):
     for load in (Net.load_from_checkpoint, lambda path: trained(f"--ckpt_path={path}")):
         with pytest.raises(ValueError, match=r"tests\.cli\.parts\.Shift.*weights_only=False"):
             load(path)
-    assert Net.load_from_checkpoint(path, act=Shift(5)).act.by == 5
+    assert Net.load_from_checkpoint(path, act=Shift(5), size="large").given[1] is Size.large
+    assert Net.load_from_checkpoint(path, act={"class_path": "tests.cli.parts.Shift"}).act.by == 1
+    monkeypatch.setattr(class_paths, "_named_here", {})
     with torch.serialization.safe_globals([Shift]):
         assert Net.load_from_checkpoint(path).act.by == 2
     monkeypatch.setattr(class_paths, "_named_here", {})
@@ -321,6 +334,13 @@ def test_a_checkpoints_hyperparameters_are_defaults(model):
         Net, Data, args=["test", *QUIET, *model, f"--ckpt_path={path}", "--model.label=plain"], **options
     )
     assert (cli.model.layer.out_features, cli.model.hparams.label, type(cli.model.act)) == (5, "plain", torch.nn.ELU)
+
+
+def test_hyperparameters_saved_as_objects_are_defaults_too():
+    options = {"load_from_checkpoint_support": False, "save_config_callback": None}
+    path = trained("--model.width=5", "--model.size=large", "--model.optimizer=SGD", **options)
+    cli = LightningCLI(Net, Data, args=["test", *QUIET, f"--ckpt_path={path}"], **options)
+    assert (cli.model.hparams.width, cli.model.hparams.size) == (5, Size.large)
 
 
 def test_lightning_is_not_imported_and_a_missing_parser_is_named():

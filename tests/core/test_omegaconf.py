@@ -83,7 +83,6 @@ def test_hydra_builds_a_run_that_loads_without_trust(program, monkeypatch):
             "trainer": {
                 "_target_": "truestep.Trainer",
                 "max_steps": 2,
-                "max_time": {"hours": 1},
                 "accelerator": "cpu",
                 "enable_progress_bar": False,
                 "logger": [{"_target_": "truestep.loggers.CSVLogger", "save_dir": "logs"}],
@@ -100,13 +99,28 @@ def test_hydra_builds_a_run_that_loads_without_trust(program, monkeypatch):
 
 def test_a_resolver_in_a_file_is_called_only_with_trust(monkeypatch):
     monkeypatch.setenv("PRIVATE", "read")
-    calls = {"direct": "${oc.env:PRIVATE}", "by_reference": "${${name}:PRIVATE}", "listed": ["${oc.env:PRIVATE}"]}
-    config = reloaded(OmegaConf.create({"name": "oc.env", "url": "http://${name}:1", **calls}))
-    assert config.url == "http://oc.env:1"
-    for key in ("direct", "by_reference", "listed.0"):
+    calls = {
+        "after_backslash": r"\\${oc.env:PRIVATE}",
+        "direct": "${oc.env:PRIVATE}",
+        "by_reference": "${${name}:PRIVATE}",
+        "listed": ["${oc.env:PRIVATE}"],
+    }
+    config = reloaded(OmegaConf.create({"name": "oc.env", "url": "http://${name}:1", "text": r"\${a:b}", **calls}))
+    assert (config.url, config.text) == ("http://oc.env:1", "${a:b}")
+    for key in ("direct", "after_backslash", "by_reference", "listed.0"):
         with pytest.raises(OmegaConfBaseException, match="weights_only"):
             OmegaConf.select(config, key)
     assert storage.load("value.ckpt", weights_only=False)["value"].direct == "read"
+
+
+@pytest.mark.parametrize("container", [dict, OmegaConf.create])
+def test_text_in_a_file_never_becomes_an_interpolation(program, container):
+    net = {"width": 3, "a": "$", "b": "{oc.env:HOME}", "c": "${.a}${.b}" if container is not dict else "${oc.env:HOME}"}
+    hparams = container({"net": net, "top": "${net.c}" if container is not dict else "${oc.env:HOME}"})
+    entries = {"hyper_parameters": hparams, "hparams_name": "config", "hparams_type": DictConfig}
+    torch.save({"state_dict": torch.nn.ModuleDict({"layer": torch.nn.Linear(3, 1)}).state_dict(), **entries}, "a.ckpt")
+    loaded = program.Whole.load_from_checkpoint("a.ckpt").hparams
+    assert (loaded.top, loaded.net.c) == ("${oc.env:HOME}",) * 2
 
 
 class Calls:
@@ -129,3 +143,14 @@ class Calls:
 def test_only_the_forms_that_pickle_gives_them_are_loaded(value):
     with pytest.raises(Exception, match="weights_only=False"):
         reloaded(value)
+
+
+def test_lightnings_checkpoint_of_a_config_loads_without_trust(program):
+    lightning = pytest.importorskip("lightning.pytorch")
+    theirs = {}
+    exec(PROGRAM.replace("import torch, truestep", "import torch, lightning.pytorch as truestep"), theirs)
+    root = OmegaConf.create({"width": 3, "unread": "${oc.env:HOME}", "model": {"net": {"width": "${width}"}}})
+    train(theirs["Whole"](root.model), lightning.Trainer(**QUIET), "theirs.ckpt")
+    assert program.Whole.load_from_checkpoint("theirs.ckpt").hparams.net.width == 3
+    with pytest.raises(Exception, match="omegaconf"):
+        theirs["Whole"].load_from_checkpoint("theirs.ckpt")

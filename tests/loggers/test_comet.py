@@ -90,3 +90,9 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "comet_ml", None)
     with pytest.raises(ModuleNotFoundError, match="pip install comet_ml"):
         CometLogger()
+
+
+def test_when_the_experiment_starts():
+    lightning = pytest.importorskip("lightning.pytorch")
+    assert CometLogger(offline_directory="comet", **OFFLINE).version is None
+    assert lightning.loggers.CometLogger(offline_directory="comet", **OFFLINE).version is not None

@@ -115,3 +115,11 @@ def test_the_store_comes_from_the_environment(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(ModuleNotFoundError, match="pip install mlflow"):
         MLFlowLogger()
+
+
+def test_long_parameters(store):
+    lightning = pytest.importorskip("lightning.pytorch")
+    for library, kept in ((truestep, 300), (lightning, 250)):
+        logger = library.loggers.MLFlowLogger(**store)
+        logger.log_hyperparams({"long": "x" * 300})
+        assert len(stored(logger)["params"]["long"]) == kept

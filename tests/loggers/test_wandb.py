@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import truestep
 from tests.loggers.hosted import fit
 from truestep.loggers import WandbLogger
 from truestep.utilities.rank_zero import rank_zero_only
@@ -69,8 +70,6 @@ def stored(logger):
 @pytest.mark.parametrize("log_model", [True, "all"])
 def test_same_run_as_lightning(log_model, tmp_path):
     lightning = pytest.importorskip("lightning.pytorch")
-    import truestep
-
     found = []
     for library in (truestep, lightning):
         logger = library.loggers.WandbLogger(
@@ -143,3 +142,12 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ModuleNotFoundError, match="pip install wandb"):
         WandbLogger()
+
+
+def test_a_failed_run_keeps_its_checkpoint(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    for library, uploads in ((truestep, 1), (lightning, 0)):
+        logger = library.loggers.WandbLogger(save_dir=str(tmp_path), log_model=True)
+        with pytest.raises(ZeroDivisionError):
+            fit(logger, library, fail_at=3)
+        assert len(stored(logger)["models"]) == uploads

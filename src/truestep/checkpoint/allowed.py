@@ -160,7 +160,7 @@ def vetted_state(instance: Any, state: Any) -> Any:
 
 def _without_resolvers(text: str) -> str:
     """Reading `${name:...}` would call a function, so it is made to raise. Most such values are never read."""
-    rest = text
+    rest = re.sub(r"\\\\|\\\$", "_", text)  # An escaped `${` is only text.
     for _ in range(8):  # References within references.
         rest = _REFERENCE.sub("", rest)
     return "${resolvers_in_a_checkpoint_need_weights_only_False:}" if "${" in rest else text

@@ -50,6 +50,13 @@ def text_of(path: str) -> str:
     return ""
 
 
+def invisible_faults(path: str) -> str:
+    """Sentences on the characters in the file that look like spaces, and that YAML does not take for them."""
+    text, faults = text_of(path), {r"^ *\t": "is indented with a tab", r"(^ *|[:-])\xa0": "has a no-break space"}
+    found = ((re.search(pattern, text, re.MULTILINE), fault) for pattern, fault in faults.items())
+    return "".join(f" Line {text.count(chr(10), 0, at.start()) + 1} {fault}." for at, fault in found if at)
+
+
 def files_that_set(message: str, files: Iterable[str]) -> list[str]:
     """The files that hold the last key that an error message quotes, or failing that, an earlier one."""
     texts = {path: text_of(path) for path in files}

@@ -1,10 +1,10 @@
 """Turning parts of a config into objects."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from truestep.core.class_paths import build, import_path, saved_class
+from truestep.core.class_paths import build, import_path, is_plain, saved_class
 from truestep.core.hyperparameters import described_as
 
 T = TypeVar("T")
@@ -21,36 +21,29 @@ def instantiate_module(class_type: type[T], config: Mapping[str, Any]) -> T:
     """Build a module from hyperparameters in a config's form. Every class path in them is trusted."""
     cls = saved_class(class_type, config.get("_class_path"), "the config", weights_only=False)
     arguments = {name: value for name, value in config.items() if name not in ("_class_path", "_instantiator")}
-    return build(cls, arguments, {}, "the config", weights_only=False)
+    return build(cls, arguments, (), "the config", weights_only=False)
 
 
-def describing_instantiator(key: str, section: Mapping[str, Any], cls: Any) -> Callable[..., Any]:
-    """An instantiator under which the object at `key` saves `section` of the config as its hyperparameters."""
-    described = dict(section)
-    if "class_path" in section:
-        key, cls = f"{key}.init_args", pkgutil.resolve_name(import_path(section["class_path"]))
-        described = {**section.get("init_args", {}), **section.get("dict_kwargs", {})}
-        described["_class_path"] = section["class_path"]
+class DescribingInstantiator:
+    """Builds the object at `key` so that it saves `section` of the config as its hyperparameters."""
 
-    def instantiate(class_type: Any, /, *args: Any, applied_instantiation_links: Any = None, **kwargs: Any) -> Any:
-        if class_type is not cls:
-            return class_type(*args, **kwargs)
+    def __init__(self, key: str, section: Mapping[str, Any], cls: Any) -> None:
+        self.prefix, self.cls, self.described = f"{key}.", cls, dict(section)
+        if path := section.get("class_path"):
+            self.prefix, self.cls = f"{key}.init_args.", pkgutil.resolve_name(import_path(path))
+            self.described = {**section.get("init_args", {}), **section.get("dict_kwargs", {}), "_class_path": path}
+
+    def __call__(self, cls: Any, /, *args: Any, applied_instantiation_links: Any = None, **kwargs: Any) -> Any:
+        if cls is not self.cls:
+            return cls(*args, **kwargs)
         # A plain value describes itself, and so is right for an inner module of the same class too.
-        arguments = described | {k: v for k, v in kwargs.items() if k not in described or _is_plain(v)}
+        arguments = self.described | {k: v for k, v in kwargs.items() if k not in self.described or is_plain(v)}
         for target, value in (applied_instantiation_links or {}).items():
-            if target.startswith(f"{key}."):
-                *parents, name = target.removeprefix(f"{key}.").split(".")
+            if target.startswith(self.prefix):
+                *parents, name = target.removeprefix(self.prefix).split(".")
                 holder = arguments
                 for parent in parents:
                     holder = holder.setdefault(parent, {})
                 holder[name] = value
         with described_as(cls, arguments):
             return cls(*args, **kwargs)
-
-    return instantiate
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or type(value) in (bool, int, float, str)

@@ -1,5 +1,6 @@
 """LightningCLI: from a command line and configs to a finished run."""
 
+import enum
 import functools
 import inspect
 import os
@@ -11,11 +12,11 @@ import yaml
 from torch.optim import Optimizer
 
 from truestep.checkpoint import storage
-from truestep.cli.instantiation import describing_instantiator, instantiate_class
+from truestep.cli.instantiation import DescribingInstantiator, instantiate_class
 from truestep.cli.optimizers import LRSchedulerTypeTuple, LRSchedulerTypeUnion, ReduceLROnPlateau
 from truestep.cli.parser import LightningArgumentParser
 from truestep.cli.save_config import SaveConfigCallback
-from truestep.core.class_paths import distrusting
+from truestep.core.class_paths import distrusting, is_plain
 from truestep.core.datamodule import LightningDataModule
 from truestep.core.module import LightningModule
 from truestep.engine.hooks import overrides
@@ -176,12 +177,14 @@ class LightningCLI:
         fs, name = locate(path)
         checkpoint = storage.load(path, weights_only=weights_only, lazy=True) if fs.isfile(name) else {}
         saved = checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY) or {}
-        if "_instantiator" not in saved:  # The module's own objects may have no form in a config.
+        # Other objects, saved without the command line, have no form in a config.
+        saved = {k: v for k, v in saved.items() if is_plain(v) or isinstance(v, tuple | enum.Enum | os.PathLike)}
+        if not saved:
             return
         section = self._dumped(skip_link_targets=True).get("model") or {}
         defaults: dict[str, Any] = {f"model.{key}": saved[key] for key in section if key in saved}
         if "class_path" in section:
-            if saved.get("_class_path", section["class_path"]) != section["class_path"]:
+            if saved.get("_class_path", section["class_path"]).split(".")[-1] != section["class_path"].split(".")[-1]:
                 return
             init_args = {key: saved[key] for key in section.get("init_args", {}) if key in saved}
             defaults = {"model": {"class_path": section["class_path"], "init_args": init_args}}
@@ -207,7 +210,7 @@ class LightningCLI:
                 ("model", self._model_class, LightningModule),
                 ("data", self._datamodule_class, LightningDataModule),
             ):
-                instantiators.append((describing_instantiator(key, self.config_dump.get(key) or {}, cls), base, True))
+                instantiators.append((DescribingInstantiator(key, self.config_dump.get(key) or {}, cls), base, True))
         self.config_init = self.parser.instantiate_classes(self.config, instantiators=instantiators)
         self.datamodule, self.model = self._get(self.config_init, "data"), self._get(self.config_init, "model")
         self._add_configure_optimizers_method_to_model(self.subcommand)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -153,8 +154,10 @@ class LightningArgumentParser(_Base):  # type: ignore[misc]
 
     def _where(self, message: str) -> str:
         files = (_outermost.get() or self)._files()
-        found = config_text.files_that_set(message, files) or files[-1:] * ("pars" in message and "line" in message)
-        return f"\nSee the config {' and '.join(found)}." if found else ""
+        found = config_text.files_that_set(message, files)
+        if not found and re.search(r"line \d|Unexpected config|xa0|\xa0", message):  # It could not be read.
+            found = self._config_files[-1:] or files[-1:]
+        return "".join(f"\nSee the config {path}.{config_text.invisible_faults(path)}" for path in found)
 
     def _files(self) -> list[str]:
         """The config files that the last parse may have read."""

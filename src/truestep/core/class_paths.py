@@ -1,9 +1,10 @@
 """Building objects from the class paths in a config or a checkpoint, through jsonargparse."""
 
+import copy
 import importlib
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import mock
@@ -22,7 +23,7 @@ _TORCH_PARTS = ("torch.nn.modules.", "torch.optim.")
 _TORCH_FUNCTIONS = ("torch.nn.functional", "torch._C._nn")
 
 # What this process's own code, command line and configs have named, which a checkpoint may therefore name too.
-_named_here: dict[int, Any] = {}
+_named_here: dict[str, Any] = {}
 # For the checkpoint being read, if any, the names that it has been refused.
 _refusals: list[list[str]] = []
 
@@ -39,22 +40,29 @@ def import_path(path: str) -> str:
     raise ImportError(f"truestep has no counterpart of {path}")
 
 
+def is_plain(value: Any) -> bool:
+    """Whether a config would spell the value as it is."""
+    if type(value) in (list, dict):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
 def _is_harmless(found: Any) -> bool:
     home = str(getattr(found, "__module__", ""))
     is_torchs = home.startswith(_TORCH_PARTS) if isinstance(found, type) else home in _TORCH_FUNCTIONS
-    vouched = id(found) in _named_here or any(found is each for each in torch.serialization.get_safe_globals())
-    return is_torchs or vouched or isinstance(found, torch.dtype)
+    vouched = any(found is each for each in (*_named_here.values(), *torch.serialization.get_safe_globals()))
+    return is_torchs or (vouched and found is not None) or isinstance(found, torch.dtype)
 
 
 def import_object(path: Any, **options: Any) -> Any:
     """Stands in for jsonargparse's function of this name, through which it reaches every class and function."""
     if isinstance(path, str) and all(part.isidentifier() for part in path.split(".")) and "." in path:
         path = import_path(path)
-        if _refusals and not _is_harmless(already_imported(path)):
+        if _refusals and path not in _named_here and not _is_harmless(already_imported(path)):
             _refusals[-1].append(path)
             raise ImportError(f"{path} is not trusted")
     found = importlib.import_module("jsonargparse._util").import_object(path, **options)
-    _named_here[id(found)] = found
+    _named_here[path] = found
     return found
 
 
@@ -97,24 +105,26 @@ def saved_class(cls: type[T], path: str | None, source: str, weights_only: bool 
 
 
 def build(
-    cls: type[T], described: Mapping[str, Any], ready: Mapping[str, Any], source: str, weights_only: bool | None
+    cls: type[T], arguments: Mapping[str, Any], given: Collection[str], source: str, weights_only: bool | None
 ) -> T:
-    """Call `cls` with `ready`, and with the objects that `described` stands for under the constructor's annotations."""
+    """Call `cls` with what the arguments stand for under its annotations. `given` names those from the caller."""
     try:
         import jsonargparse
     except ModuleNotFoundError:
         raise ModuleNotFoundError(NEEDS_JSONARGPARSE) from None
+    ready = {name: value for name, value in arguments.items() if name in given and not is_plain(value)}
     parser: Any = jsonargparse.ArgumentParser(exit_on_error=False)
     with our_imports():
         names = parser.add_class_arguments(cls, fail_untyped=False, instantiate=False, skip=set(ready))
-        parser.get_defaults()  # What the constructor's defaults name is the program's own choice.
         known = {name.partition(".")[0] for name in names}
+        described = {name: value for name, value in arguments.items() if name in known}
+        with suppress(jsonargparse.ArgumentError):  # What the defaults and the caller name is the program's own choice.
+            parser.parse_object({name: value for name, value in described.items() if name in given})
         try:
             with distrusting(source, weights_only):
-                config = parser.parse_object({name: value for name, value in described.items() if name in known})
+                config = parser.parse_object(copy.deepcopy(described))
                 objects = (getattr(parser, "instantiate", None) or parser.instantiate_classes)(config)
         except jsonargparse.ArgumentError as error:
             raise InvalidArgument(f"The hyperparameters in {source} do not suit {cls.__name__}: {error}") from None
-    parsed = {name: objects[name] for name in described if name in known}
-    with described_as(cls, {**described, **ready}):
-        return cls(**{**described, **parsed, **ready})
+    with described_as(cls, arguments):
+        return cls(**{**arguments, **{name: objects[name] for name in described}})

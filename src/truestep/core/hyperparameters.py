@@ -3,10 +3,11 @@
 import copy
 import dataclasses
 import inspect
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar
@@ -132,9 +133,9 @@ class HyperparametersMixin:
 
     def _hyperparameter_entries(self) -> dict[str, Any]:
         """What a checkpoint holds of the hyperparameters."""
-        hparams = _detached(self.hparams)
+        hparams = detached(self.hparams)
         if isinstance(hparams, dict):
-            hparams = {name: _detached(value) for name, value in hparams.items()}
+            hparams = {name: detached(value) for name, value in hparams.items()}
         if not is_picklable(hparams):
             unpicklable = [name for name, value in hparams.items() if not is_picklable(value)]
             for name in unpicklable:
@@ -230,16 +231,30 @@ def _without(hparams: Any, names: Iterable[str]) -> Any:
     return hparams
 
 
-def _detached(value: Any) -> Any:
-    """OmegaConf configs with the values that they have now, and without the parents that a pickle would take along."""
+def detached(value: Any) -> Any:
+    """An OmegaConf config with the values that it has now, and without the parents that a pickle would take along."""
+    if not is_omegaconf(value):
+        return value
+    return sys.modules["omegaconf"].OmegaConf.create(as_literal(value), flags={"allow_objects": True})
+
+
+def as_literal(value: Any) -> Any:
+    """Plain data from which OmegaConf reads back these very values, and finds no interpolation in their text."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if "${" in value else value
+    if isinstance(value, dict):
+        return {key: as_literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(as_literal, value))
     if not is_omegaconf(value):
         return value
     omegaconf = sys.modules["omegaconf"]
-    try:
-        content = omegaconf.OmegaConf.to_container(value, resolve=True)
-    except omegaconf.errors.OmegaConfBaseException:  # A value that nothing has read may have no meaning here.
-        return value
-    return omegaconf.OmegaConf.create(content, flags={"allow_objects": True})
+    written = omegaconf.OmegaConf.to_container(value)
+    content = list(written) if isinstance(written, tuple) else written
+    for key in content if isinstance(content, dict) else range(len(content)):
+        with suppress(omegaconf.errors.OmegaConfBaseException):  # One that fails goes on failing, if it is ever read.
+            content[key] = as_literal(value[key])
+    return type(written)(content)
 
 
 def _snapshot(value: Any) -> Any:

@@ -18,7 +18,7 @@ from truestep.core.hparams_files import (
     save_hparams_to_tags_csv,
     save_hparams_to_yaml,
 )
-from truestep.core.hyperparameters import HyperparametersMixin
+from truestep.core.hyperparameters import HyperparametersMixin, as_literal, detached
 from truestep.utilities.cloud_io import PathLike, get_filesystem
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.parsing import AttributeDict
@@ -63,23 +63,20 @@ def load_from_checkpoint(
     hparams: dict[str, Any] = {}
     for key in (*(_OLD_HPARAMS_KEYS if is_module else ()), cls.CHECKPOINT_HYPER_PARAMS_KEY):
         saved = checkpoint.get(key) or {}
-        hparams.update(vars(saved) if isinstance(saved, Namespace) else saved)
+        hparams |= {k: detached(v) for k, v in (vars(saved) if isinstance(saved, Namespace) else saved).items()}
     if hparams_file is not None:
         hparams = read_hparams_file(hparams_file, saved=hparams, skip=kwargs)
     hparams.update(kwargs)
     checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
 
+    typed = list(kwargs if hparams_file is None else hparams)
     if "_instantiator" in hparams:
         from truestep.core import class_paths
 
         cls = class_paths.saved_class(cls, hparams.get("_class_path"), source, weights_only)
-        arguments = _arguments(cls, checkpoint, kwargs, source)
-        # An override is the object itself, unless it is a class path with its arguments.
-        specs = [name for name, value in kwargs.items() if isinstance(value, dict) and "class_path" in value]
-        ready = {name: arguments.pop(name) for name in kwargs if name in arguments and name not in specs}
-        built = class_paths.build(cls, arguments, ready, source, weights_only)
+        built = class_paths.build(cls, _arguments(cls, checkpoint, kwargs, source, typed), kwargs, source, weights_only)
     else:
-        built = cls(**_arguments(cls, checkpoint, kwargs, source))
+        built = cls(**_arguments(cls, checkpoint, kwargs, source, typed))
     if is_module:
         _restore_module(built, checkpoint, strict, source)
     elif cls.__qualname__ in checkpoint:
@@ -97,9 +94,13 @@ def _saved_device_or_cpu(data: torch.UntypedStorage, location: str) -> Any:
 
 
 def _arguments(
-    cls: type[HyperparametersMixin], checkpoint: Mapping[str, Any], overrides: Mapping[str, Any], source: str
+    cls: type[HyperparametersMixin],
+    checkpoint: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    source: str,
+    typed: list[str],
 ) -> dict[str, Any]:
-    """What to call the constructor with."""
+    """What to call the constructor with. `typed` names the values that came from the user, not the checkpoint."""
     hparams = dict(checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY])
     hparams.pop("_class_path", None)
     hparams.pop("_instantiator", None)
@@ -114,6 +115,7 @@ def _arguments(
         config_type: Any = AttributeDict
         if omegaconf and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_TYPE) is omegaconf.DictConfig:
             config_type = omegaconf.DictConfig
+            hparams = {name: value if name in typed else as_literal(value) for name, value in hparams.items()}
         arguments = {config_name: config_type(hparams), **overrides}
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         arguments = {name: value for name, value in arguments.items() if name in named}

@@ -74,7 +74,7 @@ class CometLogger(HostedLogger):
     @property
     def name(self) -> str | None:
         """The project's name."""
-        return self._project_name  # type: ignore[no-any-return]
+        return self._project_name
 
     @property
     def version(self) -> str | None:

@@ -54,7 +54,7 @@ class MLFlowLogger(HostedLogger):
         self._artifact_location, self._synchronous = artifact_location, synchronous
         self._mlflow_client = self._library().MlflowClient(self._tracking_uri)
         self._experiment_id: str | None = None
-        self._only_named = False
+        self._only_named = self._running = False
         self._stored: set[tuple[str, int, str]] = set()
 
     @property
@@ -68,8 +68,6 @@ class MLFlowLogger(HostedLogger):
 
                 tags = {**(self.tags or {}), **({"mlflow.runName": self._run_name} if self._run_name else {})}
                 self._run_id = client.create_run(self._find_experiment(), tags=resolve_tags(tags)).info.run_id
-            else:
-                client.update_run(self._run_id, status="RUNNING")
             self._experiment, self._experiment_id = client, client.get_run(self._run_id).info.experiment_id
         return client
 
@@ -105,15 +103,15 @@ class MLFlowLogger(HostedLogger):
     def version(self) -> str | None:
         """The run's id."""
         if self._experiment is None:
-            _, self._only_named = self.experiment, True
+            is_new, _ = self._run_id is None, self.experiment
+            self._only_named = is_new
         return self._run_id
 
     @property
     def save_dir(self) -> str | None:
         """The store's folder, if it is one of files."""
-        from mlflow.utils.file_utils import local_file_uri_to_path
-
-        return local_file_uri_to_path(self._tracking_uri) if self._tracking_uri.startswith("file:") else None
+        to_path = self._library().utils.file_utils.local_file_uri_to_path
+        return to_path(self._tracking_uri) if self._tracking_uri.startswith("file:") else None
 
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
@@ -140,6 +138,9 @@ class MLFlowLogger(HostedLogger):
         self._log(metrics=rows)
 
     def _log(self, **entries: list[Any]) -> None:
+        if not self._running:
+            self.experiment.update_run(self.run_id, status="RUNNING")
+            self._running = True
         self.experiment.log_batch(self.run_id, synchronous=self._synchronous, **entries)
 
     @rank_zero_only
@@ -155,7 +156,7 @@ class MLFlowLogger(HostedLogger):
         if self._experiment is not None:
             super().finalize(status)
             self._mlflow_client.set_terminated(self._run_id, _STATUSES.get(status, status))
-            self._experiment, self._stored = None, set()
+            self._running, self._stored = False, set()
 
     def _place(self) -> str:
         return f"{self._experiment_name}/{self._run_name or ''}"
@@ -168,7 +169,8 @@ class MLFlowLogger(HostedLogger):
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return True  # It is in another store, so a new run is right.
-        if self._only_named:  # The search for the last checkpoint asked for the folder of a run that is not needed.
+        # The search for the last checkpoint asks for this run's folder, and so starts a run that is not needed.
+        if self._only_named and not (data := self._mlflow_client.get_run(self._run_id).data).params | data.metrics:
             self._mlflow_client.delete_run(self._run_id)
             self._experiment = None
         return super()._take_over(run_id)
