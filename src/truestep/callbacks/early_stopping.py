@@ -79,7 +79,7 @@ class EarlyStopping(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._span and stage == "fit":
-            trainer._run.require_unit(self._span.unit, "EarlyStopping")
+            trainer._run.require_unit(self._span.unit, "EarlyStopping", at_update=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A run that ran out of patience goes on if it is resumed with more."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from truestep.core.callback import Callback
@@ -16,7 +17,7 @@ class GradientAccumulationScheduler(Callback):
     """`scheduling` maps an epoch's index to the window size from then on: `{4: 2, 8: 4}` starts with 1."""
 
     def __init__(self, scheduling: dict[int, int]) -> None:
-        valid = isinstance(scheduling, dict) and all(
+        valid = isinstance(scheduling, Mapping) and all(
             is_whole(epoch) and epoch >= 0 and is_whole(size) and size >= 1 for epoch, size in scheduling.items()
         )
         if not scheduling or not valid:

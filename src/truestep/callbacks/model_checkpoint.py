@@ -13,9 +13,10 @@ from torch import Tensor
 
 from truestep.callbacks.checkpoint import Checkpoint
 from truestep.callbacks.checkpoint_names import fields_of, fill_in
-from truestep.checkpoint import storage
+from truestep.checkpoint import search, storage
 from truestep.engine import monitors
 from truestep.engine.hooks import overrides
+from truestep.runtime.containers import map_tensors
 from truestep.schedule.cadence import Cadence, is_nth_epoch, is_whole, parse_cadence
 from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
 from truestep.utilities.exceptions import InvalidArgument
@@ -159,10 +160,13 @@ class ModelCheckpoint(Checkpoint):
         if stage == "fit":
             self._resumed_from = _resolved(run.ckpt_path) if isinstance(run.ckpt_path, str | os.PathLike) else None
             if self._cadence:
-                run.require_unit(self._cadence.unit, "ModelCheckpoint")
+                run.require_unit(self._cadence.unit, "ModelCheckpoint", at_update=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Finish the save that the run resumes from, in case it was killed after writing the first file."""
+        last = self.format_checkpoint_name({}, self.CHECKPOINT_NAME_LAST)
+        if self.save_last and not self._last_model_path and self._resumed_from == _resolved(last):
+            self._last_model_path = last  # Another interval is another `state_key`, but the file is still this run's.
         first, had_twin, stale = self._notes(trainer).get("unfinished") or (None, False, [])
         if trainer._run.resumed_newest and first is not None:
             if had_twin and first == self._resumed_from:
@@ -273,7 +277,7 @@ class ModelCheckpoint(Checkpoint):
             return self._best_model_path, evicted
         evicted = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else None
         path = self._free_path(trainer, self._values(trainer), evicted)
-        score = run.runtime.broadcast(reading.value.cpu())
+        score = reading.value.cpu()
         self.current_score = torch.tensor(self._worst) if score.isnan() else score
         kept = {known: value for known, value in self.best_k_models.items() if known != evicted}
         self._set_ranking({**kept, path: self.current_score})
@@ -306,10 +310,15 @@ class ModelCheckpoint(Checkpoint):
             return True
         if not trainer._run.has_nan():
             self._note(trainer, healthy_at=boundary)
-        elif "healthy_at" in notes or trainer._run.ckpt_path is not None:
+        elif "healthy_at" in notes or trainer._run.ckpt_path is not None or self._may_overwrite(trainer):
             rank_zero_warn("The parameters have gone NaN, so no checkpoint is saved and the earlier ones are kept.")
             return False
         return True
+
+    def _may_overwrite(self, trainer: Trainer) -> bool:
+        if self._enable_version_counter:
+            return False
+        return trainer._run.runtime.broadcast(bool(search.files_in(self.dirpath or "", self.FILE_EXTENSION, deep=True)))
 
     def _write(self, trainer: Trainer, path: str | None, latest: bool, evicted: str | None = None) -> None:
         """Save to `path` and to the latest file, serialising once, and only then delete what they replace."""
@@ -354,6 +363,7 @@ class ModelCheckpoint(Checkpoint):
         run = trainer._run
         run.metrics.refresh()
         values = {"epoch": run.clock.epoch, "step": run.clock.steps, **run.metrics.callback_metrics}
+        values = map_tensors(values, lambda tensor: tensor.detach().cpu())
         return run.runtime.broadcast({**values, "epoch": int(values["epoch"]), "step": int(values["step"])})
 
     def _free_path(

@@ -38,6 +38,7 @@ def capture_progress(run: Run) -> dict[str, Any]:
         "metrics": run.metrics.state_dict(),
         "metric_states": capture_metric_states(module),
         "gradients": _pending_gradients(run),
+        "runtime": run.runtime.state_dict(mid_window=run.position.held > 0),
         "switched": run.switched,
         "inside_step": run.in_step,
     }

@@ -19,8 +19,9 @@ def files_in(folder: str, extension: str, deep: bool = False) -> dict[str, float
     filesystem, inner = locate(folder)
     if not filesystem.isdir(inner):
         return {}
-    names = [name for name in filesystem.find(inner, None if deep else 1) if name.endswith(extension)]
-    paths = {os.path.join(folder, os.path.relpath(name, inner)): name for name in names}
+    names = {name.removesuffix(f"/{storage.META}"): name for name in filesystem.find(inner, None if deep else 2)}
+    relative = {os.path.relpath(key, inner): name for key, name in names.items() if key.endswith(extension)}
+    paths = {os.path.join(folder, key): name for key, name in relative.items() if deep or os.sep not in key}
     return {path: filesystem.modified(name).timestamp() for path, name in paths.items() if filesystem.exists(name)}
 
 

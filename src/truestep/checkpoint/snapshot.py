@@ -8,12 +8,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.optim import Optimizer
 
 from truestep.checkpoint import interop
 from truestep.checkpoint.progress import capture_log_positions, capture_progress, restore_counters, undo_wind_up
 from truestep.checkpoint.weights import load_weights, plain_keys
 from truestep.runtime.containers import map_tensors
-from truestep.schedule.ledger import Ledger
 from truestep.schedule.position import BY_USER
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_warn
@@ -49,8 +49,12 @@ def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[
         own["logs"] = progress.pop("logs", None) or (capture_log_positions(run) if logs else [])
         own["ledger"] = run.ledger.state_dict()
         own["limits"] = [str(limit) for limit in run.plan.limits]
-        own["stop_requests"] = sorted(run.stop_requests)
-        own["ranks"] = run.runtime.gather_objects(progress)
+        own["world_size"], own["data_size"] = run.runtime.world_size, run.runtime.data_size
+        if run.runtime.sharded:
+            own["gradients"], progress["gradients"] = progress["gradients"], {}
+        if run.runtime.world_size > 1:
+            progress = map_tensors(progress, lambda tensor: tensor.cpu())
+        own["ranks"] = run.runtime.gather_objects({**progress, "stop_requests": sorted(run.stop_requests)})
     checkpoint.update(module._hyperparameter_entries())
     if datamodule is not None:
         checkpoint.update(datamodule._hyperparameter_entries())
@@ -65,7 +69,13 @@ def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[
 def detached(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy in host memory that nothing the run does can change."""
     copies: dict[int, Any] = {}
-    map_tensors(checkpoint, lambda tensor: copies.setdefault(id(tensor), tensor.detach().to("cpu", copy=True)))
+
+    def keep_copy(tensor: torch.Tensor) -> None:
+        copies[id(tensor)] = (
+            tensor.detach().clone() if hasattr(tensor, "to_local") else tensor.detach().to("cpu", copy=True)
+        )
+
+    map_tensors(checkpoint, keep_copy)
     return copy.deepcopy(checkpoint, copies)
 
 
@@ -117,10 +127,15 @@ def restore_optimizers(run: Run, checkpoint: dict[str, Any], source: str) -> Non
             )
     for optimizer, state in zip(run.optimizers, checkpoint["optimizer_states"], strict=True):
         try:
+            settings = optimizer.defaults.keys() - {"differentiable"} if isinstance(optimizer, Optimizer) else set()
             optimizer.load_state_dict(state)
+            if missing := settings - optimizer.param_groups[0].keys():
+                raise ValueError(f"it has no {sorted(missing)}")
         except (ValueError, KeyError) as error:
             kind = type(optimizer).__name__
             raise ValueError(f"The optimizer's state in {source} does not fit this {kind}: {error!r}") from error
+        if run.runtime.sharded:
+            _shard_state(optimizer)
     for config, state in zip(run.schedulers, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
     precision = run.runtime.precision
@@ -129,12 +144,21 @@ def restore_optimizers(run: Run, checkpoint: dict[str, Any], source: str) -> Non
             precision.load_state_dict(checkpoint[key])
 
 
+def _shard_state(optimizer: torch.optim.Optimizer) -> None:
+    from truestep.runtime.sharded import like
+
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                state[key] = like(value, parameter)
+
+
 def restore_training(run: Run, checkpoint: dict[str, Any], source: str) -> dict[str, Any]:
     """Put back all that needs no data. Gives this rank's progress, with the reasons why it is not exact."""
     restore_optimizers(run, checkpoint, source)
     own = checkpoint.get(KEY, {})
     if "ranks" in own:
-        progress = {**own["ranks"][run.runtime.rank], "logs": own["logs"], "inexact": []}
+        progress = _progress_for(run, own)
         run.ledger.load_state_dict(own["ledger"])
         run.saved_at = own["saved_at"]
         undo_wind_up(run, progress)
@@ -143,8 +167,27 @@ def restore_training(run: Run, checkpoint: dict[str, Any], source: str) -> dict[
         progress = interop.progress_of(checkpoint, run.module.automatic_optimization)
     restore_counters(run, progress)
     if "ranks" not in own:
-        run.ledger = Ledger(run.clock)
+        run.ledger = interop.ledger_of(run.clock, run.position, run.schedulers)
     return progress
+
+
+def _progress_for(run: Run, own: dict[str, Any]) -> dict[str, Any]:
+    """This rank's progress; or, where the file lacks it, as much as another rank's tells."""
+    runtime, ranks = run.runtime, own["ranks"]
+    shared = {"logs": own["logs"], **({"gradients": own["gradients"]} if "gradients" in own else {})}
+    if len(ranks) == own["world_size"] == runtime.world_size and own["data_size"] == runtime.data_size:
+        return {**ranks[runtime.rank], **shared, "inexact": []}
+    progress = {**ranks[runtime.rank % len(ranks)], "runtime": {}, "feeds": {}}
+    position = dict(progress["position"])
+    done = progress["clock"]["batches"] - position["epoch_start"]["batches"]
+    # The same rows of the epoch, as batches of the present ranks. Rounding down repeats a few and skips none.
+    start = progress["clock"]["batches"] - done * own["data_size"] // runtime.data_size
+    progress["position"] = {**position, "epoch_start": {**position["epoch_start"], "batches": start}}
+    names = {name for rank in ranks for name in rank["gradients"]}
+    progress["gradients"] = {name: sum(r["gradients"].get(name, 0) for r in ranks) / len(ranks) for name in names}
+    alone = len(ranks) < own["world_size"]
+    reason = "one rank saved it alone" if alone else f"it was saved by {own['world_size']} ranks in another layout"
+    return {**progress, **shared, "inexact": [reason]}
 
 
 def _standing_requests(run: Run, own: dict[str, Any]) -> set[str]:
@@ -152,20 +195,28 @@ def _standing_requests(run: Run, own: dict[str, Any]) -> set[str]:
     askers = {callback.state_key for callback in run.callbacks}
     if own["limits"] == [str(limit) for limit in run.plan.limits]:
         askers.add(BY_USER)
-    return askers.intersection(own["stop_requests"])
+    return askers.intersection(request for rank in own["ranks"] for request in rank["stop_requests"])
 
 
 def identity(run: Run) -> dict[str, Any]:
     """What tells one experiment from another: the model's class, and the hyperparameters as text."""
     owners = [("", run.module)] + ([] if run.datamodule is None else [("data.", run.datamodule)])
     values = {f"{prefix}{key}": value for prefix, owner in owners for key, value in owner.hparams_initial.items()}
-    return {"model": type(run.module).__qualname__, "hparams": {key: _text(value) for key, value in values.items()}}
+    return {
+        "model": type(run.module).__qualname__.removeprefix("FSDP" * run.runtime.sharded),
+        "hparams": {key: _text(value) for key, value in values.items()},
+    }
 
 
 def has_nan(tensors: Any) -> bool:
     """Whether any of these parameters has gone NaN."""
     with torch.no_grad():
-        floats = [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_meta]
+        local = (
+            tensor.to_local() if hasattr(tensor, "to_local") else tensor
+            for tensor in tensors
+            if torch.is_tensor(tensor)
+        )
+        floats = [tensor for tensor in local if tensor.is_floating_point() and not tensor.is_meta]
         # A sum is NaN whenever an element is, and needs no memory.
         return any(bool(tensor.sum().isnan()) and bool(tensor.isnan().any()) for tensor in floats)
 

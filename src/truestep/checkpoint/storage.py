@@ -1,6 +1,7 @@
 """Checkpoint files: saved whole or not at all, and loaded only if they are undamaged and harmless."""
 
 import errno
+import importlib
 import io
 import mmap
 import os
@@ -24,6 +25,9 @@ from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
 from truestep.utilities.exceptions import InvalidArgument
 
 _LEGACY_MAGIC = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
+
+META = "meta.pt"
+"""The file that makes a folder a sharded checkpoint."""
 
 
 class DamagedCheckpointError(RuntimeError):
@@ -85,11 +89,30 @@ def load(
         raise InvalidArgument(
             f"A checkpoint is a path, a URL or a file open in binary mode, received {path_or_file!r}."
         )
+    if is_folder(path_or_file):
+        return _load_folder(name, map_location, weights_only, lazy)
     with _naming("load", name), _opened(path_or_file) as file:
         checkpoint = _read(file, name, map_location, PickleModule(weights_only), lazy)
     if not isinstance(checkpoint, Mapping):
         raise DamagedCheckpointError(f"{name} is not a checkpoint: it holds a {type(checkpoint).__name__}, not a dict.")
     return cast(dict[str, Any], checkpoint)
+
+
+def is_folder(path: Any) -> bool:
+    """Whether this is a sharded checkpoint."""
+    if not isinstance(path, str | os.PathLike) or os.fspath(path).startswith(("http://", "https://")):
+        return False
+    return exists(os.path.join(path, META))
+
+
+def _load_folder(path: str, map_location: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
+    """A sharded checkpoint with whole tensors in host memory, or if `lazy` with placeholders."""
+    meta = load(os.path.join(path, META), map_location, weights_only, lazy=lazy)
+    if lazy:
+        return meta
+    shards = importlib.import_module("truestep.checkpoint.shards")  # It builds on this module, and is slow to import.
+    shards.verify(meta, path)
+    return cast(dict[str, Any], shards.fill(meta, path))
 
 
 def copy(source: PathLike, target: PathLike) -> None:
@@ -116,7 +139,11 @@ def link(source: PathLike, target: PathLike) -> None:
 def remove(path: PathLike) -> None:
     """Delete a checkpoint, or the link to one. It is no error if it has gone already."""
     with _naming("remove", path), suppress(FileNotFoundError):
-        if is_local(path):
+        if is_folder(path) and not os.path.islink(path):
+            remove(os.path.join(path, META))  # From here on it is no checkpoint, however much of it is left.
+            filesystem, inner_path = locate(path)
+            filesystem.rm(inner_path, recursive=True)
+        elif is_local(path):
             os.unlink(local_path(path))
         else:
             filesystem, inner_path = locate(path)

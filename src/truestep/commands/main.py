@@ -13,6 +13,7 @@ from truestep.utilities.exceptions import MisconfigurationException
 from truestep.version import __version__
 
 COMMANDS = {
+    "consolidate": "turn a sharded checkpoint into one file",
     "inspect": "say what a checkpoint holds, without running code from it",
     "report": "draw the logs of one or more runs on one HTML page",
     "run": "run a program written for Lightning on truestep, unchanged",

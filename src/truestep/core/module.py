@@ -115,6 +115,11 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         return self._dtype
 
     @property
+    def device_mesh(self) -> Any:
+        """The mesh of ranks to shard over, under a sharding strategy."""
+        return self._trainer._run.runtime.mesh if self._trainer else None
+
+    @property
     def on_gpu(self) -> bool:
         return self._device.type == "cuda"
 
@@ -155,9 +160,8 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
             rank_zero_warn(f"`self.log({name!r})` records nothing, because {reason}.")
             return
         run = trainer._run
-        if sync_dist_group is not None:
-            run.runtime.check_group(sync_dist_group)
-        arguments = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx)
+        ranks = None if sync_dist_group is None else run.runtime.ranks_of(sync_dist_group)
+        arguments = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx, ranks)
         run.metrics.log(run.module, name, value, arguments, batch_size)
 
     def log_dict(
@@ -226,7 +230,8 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         """`loss.backward()` for manual optimization, with loss scaling and the backward hooks."""
         if self.automatic_optimization:
             raise MisconfigurationException("`manual_backward` needs `self.automatic_optimization = False`.")
-        self.trainer._run.step.backward(loss, *args, **kwargs)
+        run = self.trainer._run
+        run.step.backward(run.runtime.before_manual_backward(loss), *args, **kwargs)
 
     def toggle_optimizer(self, optimizer: Any) -> None:
         """Until `untoggle_optimizer`, the other optimizers' parameters need no gradient."""
@@ -254,7 +259,8 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Clip by "norm" or "value". What is not given is taken from the Trainer."""
-        trainer, chosen = self.trainer, []
+        trainer = self.trainer
+        chosen: list[Any] = []
         for name, given in (("val", gradient_clip_val), ("algorithm", gradient_clip_algorithm)):
             of_trainer = getattr(trainer, f"gradient_clip_{name}")
             if None not in (given, of_trainer) and given != of_trainer:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from truestep.data.combined import CombinedLoader, Walk, combined_length, length_of
-from truestep.data.cursors import ReplayCursor, StatefulCursor, cursor_for
+from truestep.data.cursors import IndexCursor, ReplayCursor, StatefulCursor, cursor_for
 from truestep.runtime.randomness import RandomState, capture_random, find_generators, restore_random
 
 
@@ -32,6 +32,8 @@ class Feed:
         """Whether each batch comes from one loader."""
         self.guarded = False
         """Whether a snapshot may be taken between a fetch and its step, and so needs the random state before it."""
+        self.equal_shards = False
+        """Whether every rank is sure to get the same number of batches."""
         self.is_last = False
         self._make_cursors()
 
@@ -52,8 +54,9 @@ class Feed:
         return self._walk is not None
 
     @property
-    def persistent(self) -> bool:
-        return any(cursor.persistent for cursor in self.cursors)
+    def keeps_its_length(self) -> bool:
+        """Whether the data cannot end before its stated length."""
+        return all(isinstance(cursor, IndexCursor) for cursor in self.cursors)
 
     @property
     def repeatable(self) -> bool:
@@ -161,9 +164,18 @@ class Feed:
             "random": (in_flight and untrained[-1].random) or present,
         }
 
+    def _fits(self, state: dict[str, Any]) -> bool:
+        return [saved["kind"] for saved in state["cursors"]] == [type(cursor).__name__ for cursor in self.cursors]
+
+    def head_start(self, state: dict[str, Any], first_epoch: bool) -> None:
+        """Do the part of `load_state_dict` that the first run did before its hooks could change the datasets."""
+        if self._fits(state):
+            for cursor, saved in zip(self.cursors[: 1 if self.separate else None], state["cursors"], strict=False):
+                cursor.head_start(saved, first_epoch, looked_ahead=self.length == math.inf)
+
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Go back to a position. Gives the reasons why what follows may differ from the first run."""
-        if [saved["kind"] for saved in state["cursors"]] != [type(cursor).__name__ for cursor in self.cursors]:
+        if not self._fits(state):
             if state["walk"]:
                 self.seek(state["walk"][0])
             return ["the loaders are not of the same number and kind as before"]
@@ -201,7 +213,7 @@ class Feed:
             self._fetch()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("loaders", "lengths", "resumable", "length", "separate", "guarded", "is_last")
+        names = ("loaders", "lengths", "resumable", "length", "separate", "guarded", "equal_shards", "is_last")
         return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,10 +1,25 @@
 """Changing the order in which a DataLoader reads its rows."""
 
 import copy
+import math
+import os
+from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, Sampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
+from truestep.data.combined import length_of
+from truestep.runtime.randomness import isolated_random
+from truestep.runtime.seed import seed_host
 from truestep.utilities.exceptions import MisconfigurationException
 
 
@@ -29,3 +44,75 @@ def unshuffled(loader: Any) -> Any:
         return loader
     in_order = isinstance(loader.sampler, SequentialSampler)
     return loader if in_order else with_sampler(loader, SequentialSampler(loader.dataset))  # type: ignore[arg-type]
+
+
+def sharded(loader: Any, rank: int, ranks: int, training: bool) -> Any:
+    """This rank's part of a map-style DataLoader. Only training is padded, so that every rank takes each step."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return loader
+    batches, seed = loader.batch_sampler, int(os.environ.get("PL_GLOBAL_SEED", 0))
+    stock_batches = batches is None or type(batches) is BatchSampler
+    sampler: Any = getattr(batches, "sampler", loader.sampler)
+    if type(sampler) is DistributedSampler and stock_batches and not training and not sampler.drop_last:
+        return with_sampler(loader, _Unpadded(sampler))
+    if any(isinstance(part, DistributedSampler) or hasattr(part, "num_replicas") for part in (sampler, batches)):
+        return loader
+    # Dropping each rank's last rows would drop others than one process does, so there whole batches are dealt out.
+    if not stock_batches or (not training and getattr(batches, "drop_last", False)):
+        twin = copy.copy(loader)
+        vars(twin).update(batch_sampler=_Shard(batches, rank, ranks, training, seed), _iterator=None)
+        return twin
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
+    if training and (shuffles or type(sampler) is SequentialSampler):
+        return with_sampler(loader, DistributedSampler(sampler.data_source, ranks, rank, shuffles, seed))
+    return with_sampler(loader, _Shard(sampler, rank, ranks, training, seed))
+
+
+class _Shard(Sampler[Any]):
+    """Every `ranks`-th item of a sampler or batch sampler, in its own order."""
+
+    def __init__(self, source: Any, rank: int, ranks: int, padded: bool, seed: int) -> None:
+        if length_of(source) == math.inf:
+            raise MisconfigurationException(
+                f"{type(source).__name__} has no length, so it cannot be divided among ranks. Give each rank its own "
+                "part yourself, with `Trainer(use_distributed_sampler=False)`."
+            )
+        self.source, self.rank, self.num_replicas, self.padded, self.seed, self.epoch = (
+            source,
+            rank,
+            ranks,
+            padded,
+            seed,
+            0,
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        for part in (self.source, getattr(self.source, "sampler", None)):
+            if callable(set_epoch := getattr(part, "set_epoch", None)):
+                set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return math.ceil((len(self.source) - self.rank * (not self.padded)) / self.num_replicas)
+
+    def __iter__(self) -> Iterator[Any]:
+        # The ranks' generators drift apart, and their shards are disjoint only if all draw the same order.
+        with isolated_random():
+            seed_host((self.seed + self.epoch) % 2**32)
+            order = list(self.source)
+        if self.padded and order:
+            order = list(islice(cycle(order), math.ceil(len(order) / self.num_replicas) * self.num_replicas))
+        yield from order[self.rank :: self.num_replicas]
+
+
+class _Unpadded(Sampler[int]):
+    """A DistributedSampler without the rows that it repeats to make the shards equal."""
+
+    def __init__(self, source: DistributedSampler[int]) -> None:
+        self.source, self.set_epoch = source, source.set_epoch
+
+    def __len__(self) -> int:
+        return math.ceil((length_of(self.source.dataset) - self.source.rank) / self.source.num_replicas)
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(self.source, len(self))

@@ -10,28 +10,32 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from truestep.checkpoint.progress import capture_progress
+from truestep.engine.agreement import agree
 from truestep.engine.evaluate import evaluate, evaluation_mode, in_stage
-from truestep.engine.hooks import SAVERS
+from truestep.engine.hooks import MONITORS, SAVERS
 from truestep.engine.schedulers import step_schedulers
 from truestep.engine.states import RunningStage
 from truestep.engine.update import Step
+from truestep.metrics.sync import sync_epoch
 from truestep.schedule.position import BY_TIME_LIMIT
 
 if TYPE_CHECKING:
     from truestep.engine.run import Run
 
-BEFORE_EPOCH = ("epoch_start_hooks", "open_pass")
-AFTER_BATCH = ("batch_end_hooks", "step_saves")
-AFTER_WINDOW = ("batch_end_hooks", "log", "step_saves", "validate", "step_plateaus", "validation_saves")
+BEFORE_EPOCH = ("epoch_start_hooks", "open_pass", "agree")
+AFTER_BATCH = ("batch_end_hooks", "agree", "step_saves")
+AFTER_WINDOW = ("batch_end_hooks", "agree", "log", "step_saves", "validate", "step_plateaus", "validation_saves")
 AFTER_EPOCH = (
     "last_log",
     "last_validation",
     "step_plateaus",
     "epoch_end_hooks",
+    "epoch_monitors",
     "epoch_log",
     "epoch_plateaus",
     "last_validation_saves",
     "epoch_saves",
+    "agree",
     "next_epoch",
 )
 
@@ -62,7 +66,7 @@ def _after_batch_end_hooks(run: Run) -> None:
 def _log(run: Run) -> None:
     cadence = run.plan.log_cadence
     if cadence and run.loggers:
-        stopping = run.stop_requests and run.stop_requests != {BY_TIME_LIMIT}
+        stopping = run.stopping and run.stopping != {BY_TIME_LIMIT}
         if run.ledger.take("log", cadence) or stopping:
             run.write_row(run.metrics.step_row())
 
@@ -70,7 +74,7 @@ def _log(run: Run) -> None:
 def _last_log(run: Run) -> None:
     """A time limit writes the last step's row, which a longer run does not have."""
     unlogged = run.ledger.mark("log").windows != run.clock.windows
-    if run.paused and run.stop_requests == {BY_TIME_LIMIT} and run.plan.log_cadence and unlogged:
+    if run.paused and run.stopping == {BY_TIME_LIMIT} and run.plan.log_cadence and unlogged:
         run.write_row(run.metrics.step_row())
 
 
@@ -98,18 +102,20 @@ def _validate(run: Run, for_stop: bool = False) -> None:
         position.owed[0] = "validation_end_hooks"
         if not run.paused:
             run.frozen = None
-            run.read_time()
+            run.clock.seconds = run.runtime.broadcast(run.elapsed())
             run.ledger.serve("validation")
         run.hooks.call_owed("on_validation_end")
 
     evaluate(run, RunningStage.VALIDATING, measured)
     if not run.paused:
         run.frozen = None
+    agree(run)
 
 
 def _validation_end_hooks(run: Run) -> None:
     with evaluation_mode(run, RunningStage.VALIDATING):
         run.hooks.call_owed("on_validation_end")
+    agree(run)
 
 
 def _validation_saves(run: Run, last: bool = False) -> None:
@@ -121,11 +127,17 @@ def _validation_saves(run: Run, last: bool = False) -> None:
 
 def _epoch_end_hooks(run: Run) -> None:
     run.metrics.close_pass()
-    run.metrics.refresh()
+    sync_epoch(run.metrics, run.runtime, run.module)
     run.hooks.call_owed("on_train_epoch_end")
 
 
+def _epoch_monitors(run: Run) -> None:
+    sync_epoch(run.metrics, run.runtime, run.module)
+    run.hooks.call_owed(f"{MONITORS}on_train_epoch_end")
+
+
 def _epoch_log(run: Run) -> None:
+    sync_epoch(run.metrics, run.runtime, run.module)
     run.write_row(run.metrics.epoch_row())
     run.metrics.end_pass()
     run.position.epochs_wound_up += 1
@@ -150,6 +162,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "epoch_start_hooks": lambda run: run.hooks.call_owed("on_train_epoch_start"),
     "open_pass": _open_pass,
     "batch_end_hooks": _after_batch_end_hooks,
+    "agree": agree,
     "log": _log,
     "step_saves": _step_saves,
     "validate": _validate,
@@ -159,6 +172,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "last_log": _last_log,
     "last_validation": lambda run: _validate(run, for_stop=True),
     "epoch_end_hooks": _epoch_end_hooks,
+    "epoch_monitors": _epoch_monitors,
     "epoch_log": _epoch_log,
     "epoch_plateaus": _epoch_plateaus,
     "last_validation_saves": lambda run: _validation_saves(run, last=True),

@@ -15,6 +15,7 @@ from truestep.data.feed import Feed
 from truestep.engine.hooks import SAVERS, overrides
 from truestep.engine.loading import feed_for, positional_capacity, reload_if_due
 from truestep.engine.states import RunningStage, TrainerFn
+from truestep.metrics.sync import sync_epoch
 from truestep.runtime.containers import move_data_to_device
 from truestep.runtime.randomness import isolated_random
 from truestep.schedule.clock import Clock
@@ -52,8 +53,9 @@ def evaluate(run: Run, stage: RunningStage, measured: Callable[[], None] | None 
                 counts[loader] = step + 1
                 run.write_row(metrics.step_row(), step)
         metrics.close_pass()
-        metrics.refresh()
+        sync_epoch(metrics, run.runtime, run.module)
         run.hooks.call(f"on_{word}_epoch_end")
+        sync_epoch(metrics, run.runtime, run.module)
         results = [metrics.epoch_row(loader) for loader in range(len(feed.lengths) if feed.separate else 1)]
         if not sanity:
             run.write_row(metrics.epoch_row())
@@ -116,13 +118,22 @@ def _steps(run: Run, feed: Feed, stage: RunningStage) -> Iterator[tuple[Any, int
     name, start_hook, end_hook = f"{word}_step", f"on_{word}_batch_start", f"on_{word}_batch_end"
     several = feed.separate and len(feed.lengths) > 1
     step, takes = run.bind_step(name), _step_arguments(run, word, several)
-    take = run.timed(f"[Feed].{stage.dataloader_prefix}_next", feed.take)
+    take = run.timed(
+        f"[_{'Prediction' if word == 'predict' else 'Evaluation'}Loop].{stage.dataloader_prefix}_next", feed.take
+    )
     budget = run.plan.pass_limits[stage.dataloader_prefix].budget
-    spent, began, seen = Clock(), 0.0, False
+    spent, began, seen, shards_done = Clock(), 0.0, False, 0
+    run.runtime.begin_evaluation(run.module, feed.equal_shards and not budget)
+    # The user's hooks may have swapped weights or be counting, which a checkpoint from in here would keep.
+    opening = (f"on_{word}_start", f"on_{word}_epoch_start", start_hook)
+    must_finish = run.training_began and any(hooks.of_users(hook) for hook in opening)
     while item := take():
-        if run.signals.received:
+        if run.signals.received and not must_finish:
             run.signals.act()
         batch, batch_idx, loader = item
+        while shards_done < loader:
+            run.runtime.await_other_shards()
+            shards_done += 1
         metrics.batch = batch = run.prepare_batch(batch, loader)
         metrics.batch_size, metrics.loader, seen = None, loader if several else None, True
         where: tuple[int, ...] = (batch_idx, loader) if several else (batch_idx,)
@@ -144,7 +155,10 @@ def _steps(run: Run, feed: Feed, stage: RunningStage) -> Iterator[tuple[Any, int
                 feed.skip_loader()
     feed.close()
     metrics.loader = metrics.batch = None
-    if not seen:
+    for _ in range(shards_done, len(feed.lengths) if feed.separate else 1):
+        run.runtime.await_other_shards()
+    run.runtime.end_evaluation()
+    if not any(run.runtime.gather_objects(seen)):
         raise MisconfigurationException(
             f"The {stage.dataloader_prefix} data gave no batch. It is empty, or it is a generator or iterator that is "
             "used up: give something that can be iterated again."
@@ -173,7 +187,7 @@ def _open_feed(run: Run, stage: RunningStage) -> Feed | None:
         feed = feed_for(run, kind)
     if stage is RunningStage.SANITY_CHECKING and not run.plan.validates_in(run.clock.epoch):
         run.loaded_at[kind]["provisional"] = True
-    if not feed.length:
+    if not feed.lengths:
         return None
     feed.set_epoch(run.clock.epoch)
     feed.open(run.plan.sanity_batches if stage is RunningStage.SANITY_CHECKING else math.inf)

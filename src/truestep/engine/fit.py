@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from truestep.checkpoint.progress import capture_pause, capture_progress, capture_switches
+from truestep.engine.agreement import agree, agree_to_step
 from truestep.engine.boundary import AFTER_BATCH, AFTER_EPOCH, AFTER_WINDOW, BEFORE_EPOCH, settle
 from truestep.engine.evaluate import sanity_check
 from truestep.engine.loading import feed_for, reload_if_due
@@ -13,6 +14,7 @@ from truestep.engine.schedulers import step_schedulers
 from truestep.engine.update import Step
 from truestep.runtime.containers import batch_size
 from truestep.runtime.randomness import capture_random, find_generators
+from truestep.schedule.position import BY_TIME_LIMIT
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -22,15 +24,16 @@ if TYPE_CHECKING:
 
 def fit(run: Run, resumed: dict[str, Any] | None) -> None:
     """Train until a limit is reached or a stop is granted. `resumed` is the progress to carry on from."""
-    position = run.position
+    position, train_batch = run.position, run.timed("run_training_batch", _train_batch)
     if not _begin(run, resumed):
         return
+    agree(run)
     settle(run)
     while position.in_epoch or not run.finished():
         if not position.in_epoch:
             _open_epoch(run)
         while not run.epoch_ending():
-            if not _train_batch(run):
+            if not train_batch(run):
                 _end_early(run, data_ended=True)
         if position.held:
             _end_early(run, data_ended=False)
@@ -38,50 +41,31 @@ def fit(run: Run, resumed: dict[str, Any] | None) -> None:
     run.signals.act()
     run.frozen = run.frozen or capture_progress(run)
     reasons = [f"a limit of {limit}" for limit in run.plan.limits if limit.reached(run.clock)]
-    rank_zero_info(f"Training stopped at step {run.clock.steps}, by {' and '.join(reasons or run.stop_requests)}.")
+    rank_zero_info(
+        f"Training stopped at step {run.clock.steps}, by {' and '.join(reasons or run.stop_requests or run.stopping)}."
+    )
     run.hooks.call("on_train_end")
 
 
 def _train_batch(run: Run) -> bool:
     """Train on the next batch and settle its boundary. False if there is none, or a hook refuses it."""
-    clock, position, hooks, metrics, step = run.clock, run.position, run.hooks, run.metrics, run.step
-    feed, budget = run.feeds["train"], run.plan.pass_limits["train"].budget
+    clock, position, step, feed = run.clock, run.position, run.step, run.feeds["train"]
     if run.signals.received:
         run.signals.act()
-    if budget and budget.reached(clock, position.epoch_start):
-        return False
-    item = step.fetch(feed)
     batch_idx = clock.batches - position.epoch_start.batches
-    if item is None:
-        if not batch_idx:
-            raise MisconfigurationException(
-                f"The training data gave no batch in epoch {clock.epoch}. It is empty, or it is a generator or "
-                "iterator that is used up: give something that can be iterated again, or stop with `max_epochs`."
-            )
+    taken = _take_batch(run, batch_idx)
+    if taken is None:
         return False
+    batch, samples, tokens = taken
 
-    metrics.batch = batch = run.prepare_batch(item[0], item[2])
-    metrics.batch_size = samples = int(step.count_samples(batch)) if step.count_samples else batch_size(batch)
-    if samples is None and "samples" in run.counted_units:
-        raise MisconfigurationException(
-            "Samples are being counted, but the batch holds no tensor. Add `count_samples(self, batch)` to the module."
-        )
-    tokens = int(step.count_tokens(batch)) if step.count_tokens else 0
-    left = 1 if feed.is_last else run.epoch_length - batch_idx
+    # Among several ranks the end of a stream is acted on only once all have heard of it.
+    left = 1 if feed.is_last and not step.among_ranks else run.epoch_length - batch_idx
     if not position.held:
         position.window = int(min(run.plan.accumulate_grad_batches, left))
     closes = left <= 1 or position.held + 1 >= position.window
-    position.settling, metrics.boundary = False, clock.windows + 1
-
-    hooks.follow_callbacks()
-    if (
-        batch is not None
-        and hooks["on_train_batch_start"]
-        and hooks.call("on_train_batch_start", batch, batch_idx) == -1
-    ):
-        return False
-    run.in_step = True
-    if batch is None:
+    run.in_step, run.runtime.opens_window, run.runtime.closes_window = True, not position.held, closes
+    skipped = batch is None and not (step.among_ranks and step.automatic)
+    if skipped:
         rank_zero_warn("The training data gave None for a batch, which is skipped.")
         outputs: Any = None
         if closes and position.held:
@@ -94,24 +78,56 @@ def _train_batch(run: Run) -> bool:
         outputs = step.forward_backward(batch, batch_idx)
         if closes:
             step.update(position.held + 1)
-    stepped = step.automatic and (batch is not None or position.held > 0)
 
     feed.trained()
     clock.batches += 1
-    clock.samples += samples or 0
-    clock.tokens += tokens
-    position.held += batch is not None or position.held > 0
-    run.read_time()
+    position.held += not skipped or position.held > 0
+    if step.among_ranks and not step.asks_first:
+        position.uncounted = (samples, tokens)
+    else:
+        clock.samples, clock.tokens = clock.samples + samples, clock.tokens + tokens
+    if not step.among_ranks:
+        clock.seconds = run.elapsed()
     if closes:
-        _close_window(run, stepped)
+        _close_window(run, stepped=step.automatic and position.held > 0)
     if left <= 1:
         _end_data(run)
     run.in_step, run.last_batch = False, (outputs, batch, batch_idx)
     position.owed += AFTER_WINDOW if closes else AFTER_BATCH
-    if hooks["on_train_batch_end"]:
-        hooks.call_owed("on_train_batch_end", outputs, batch, batch_idx)
+    if run.hooks["on_train_batch_end"]:
+        run.hooks.call_owed("on_train_batch_end", outputs, batch, batch_idx)
     settle(run)
     return True
+
+
+def _take_batch(run: Run, batch_idx: int) -> tuple[Any, int, int] | None:
+    """The next batch on its device, with its samples and tokens, unless the data or a hook ends the epoch."""
+    position, hooks, metrics, step = run.position, run.hooks, run.metrics, run.step
+    budget = run.plan.pass_limits["train"].budget
+    if position.out_of_data or (budget and budget.reached(run.clock, position.epoch_start)):
+        return None
+    item, batch, counts = step.fetch(run.feeds["train"]), None, None
+    if item is None and not batch_idx:
+        raise MisconfigurationException(
+            f"The training data gave no batch in epoch {run.clock.epoch}. It is empty, or it is a generator or "
+            "iterator that is used up: give something that can be iterated again, or stop with `max_epochs`."
+        )
+    if item is not None:
+        metrics.batch = batch = run.prepare_batch(item[0], item[2])
+        position.settling, metrics.boundary, counts = False, run.clock.windows + 1, (0, 0)
+    if batch is not None:
+        metrics.batch_size = samples = int(step.count_samples(batch)) if step.count_samples else batch_size(batch)
+        if samples is None and "samples" in run.counted_units:
+            raise MisconfigurationException(
+                "Samples are being counted, but the batch has no tensor. Give the module `count_samples(self, batch)`."
+            )
+        counts = (samples or 0, int(step.count_tokens(batch)) if step.count_tokens else 0)
+        hooks.follow_callbacks()
+        if hooks["on_train_batch_start"] and hooks.call("on_train_batch_start", batch, batch_idx) == -1:
+            counts = None
+    if step.asks_first:
+        counts = agree_to_step(run, counts, ran_dry=item is None)
+    return counts and (batch, *counts)
 
 
 def _close_window(run: Run, stepped: bool) -> None:
@@ -131,6 +147,7 @@ def _close_window(run: Run, stepped: bool) -> None:
 
 def _end_data(run: Run) -> None:
     run.clock.epochs += 1
+    run.position.out_of_data = False
     run.feeds["train"].close()
     step_schedulers(run, "epoch", plateau=False)
 
@@ -165,7 +182,8 @@ def _open_epoch(run: Run) -> None:
 
 def _close_epoch(run: Run) -> None:
     run.position.settling, run.metrics.boundary = True, run.clock.windows
-    if not run.clock.data_ended:
+    only_for_time = run.stop_requests == {BY_TIME_LIMIT} and not run.validation_due(for_stop=False)
+    if not run.clock.data_ended or (only_for_time and run.validation_due()):
         # A longer run carries on from here, as if the winding up had not happened.
         run.frozen, run.paused = capture_pause(run), True
     run.position.owed += AFTER_EPOCH
@@ -195,11 +213,14 @@ def _begin(run: Run, resumed: dict[str, Any] | None) -> bool:
     else:
         sanity_check(run)
         _open_new_feed(run)
+        run.start_time()
+        agree(run)
         if run.finished():
             return False
         if run.validates and run.plan.validates_in(run.clock.epoch):
             feed_for(run, "val")
         run.start_time()
+        run.position.start_random = capture_random() if run.hooks.of_users("on_train_start") else None
         run.hooks.call("on_train_start")
     run.step, run.training_began = Step(run), True
     return True

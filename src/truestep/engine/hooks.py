@@ -13,6 +13,8 @@ C = TypeVar("C", bound=type)
 
 SAVERS = "savers."
 """Before a hook's name: that hook of the checkpoint callbacks, which the loop calls later than everyone else's."""
+MONITORS = "monitors."
+"""Likewise: the epoch-end hook of callbacks that watch a value, which the module may log in its own."""
 _SAVER_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _CALLBACKS_ONLY = (
     "on_sanity_check_start",
@@ -55,14 +57,14 @@ class Hooks(dict[str, tuple[Hook, ...]]):
         self._keys: dict[int, str] = {}
 
     def __missing__(self, entry: str) -> tuple[Hook, ...]:
-        run, name = self.run, entry.removeprefix(SAVERS)
+        run, name = self.run, entry.rpartition(".")[2]
         owners = [(self._keys[id(callback)], callback) for callback in self._callbacks]
         if name in _SAVER_HOOKS:
-            owners = [(key, callback) for key, callback in owners if callback._saves == (entry != name)]
+            owners = [(key, callback) for key, callback in owners if callback._saves == entry.startswith(SAVERS)]
+        if name == "on_train_epoch_end" and not entry.startswith(SAVERS):
+            owners = [(key, callback) for key, callback in owners if callback._monitors == (entry != name)]
         if entry == name and name not in _CALLBACKS_ONLY:
             owners.append(("module", run.module))
-        if name == "on_train_epoch_end":
-            owners.sort(key=lambda pair: pair[1] is not run.module and pair[1]._monitors)
         hooks = []
         for key, owner in owners:
             if overrides(owner, name):
@@ -107,7 +109,7 @@ class Hooks(dict[str, tuple[Hook, ...]]):
     def call_owed(self, name: str, *args: Any) -> None:
         """Call the overrides that are still owed, so that a run resumed from inside one goes on with the next."""
         called, metrics = self.run.position.called, self.run.metrics
-        metrics.hook = name
+        metrics.hook = name.rpartition(".")[2]
         for key, call, _ in self[name]:
             if key not in called:
                 called.append(key)
@@ -122,7 +124,10 @@ class Hooks(dict[str, tuple[Hook, ...]]):
         """Call a hook that only the module has, overridden or not."""
         metrics = self.run.metrics
         outer, metrics.hook = metrics.hook, name
-        answer = getattr(self.run.module, name)(*args, **kwargs)
+        module = self.run.module
+        answer = self.run.timed(f"[LightningModule]{type(module).__name__}.{name}", getattr(module, name))(
+            *args, **kwargs
+        )
         metrics.hook = outer
         return answer
 

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from truestep.data.combined import CombinedLoader, length_of
 from truestep.data.feed import Feed
-from truestep.data.samplers import unshuffled
+from truestep.data.samplers import sharded, unshuffled
+from truestep.engine.agreement import warn_of_uneven_data
 from truestep.engine.hooks import overrides
 from truestep.runtime.containers import move_data_to_device
 from truestep.runtime.precision import Precision
@@ -66,7 +67,9 @@ def load(run: Run, kind: str) -> None:
     source = run.sources[kind]
     if isinstance(source, HookOf):
         outer, run.metrics.hook = run.metrics.hook, f"{kind}_dataloader"
-        source = getattr(source.owner, run.metrics.hook)()
+        source = run.timed(
+            f"[{type(source.owner).__name__}].{kind}_dataloader", getattr(source.owner, run.metrics.hook)
+        )()
         run.metrics.hook = outer
     if isinstance(source, CombinedLoader):
         loaders = CombinedLoader(source.iterables, source._mode)
@@ -75,9 +78,22 @@ def load(run: Run, kind: str) -> None:
     if not loaders.flattened and kind == "train":
         raise InvalidArgument(f"The training data is {source!r}, which holds no loader.")
     loaders.flattened = [_prepared(run, kind, loader) for loader in loaders.flattened]
-    limit = run.plan.pass_limits[kind]
-    lengths = [limit.of(length_of(loader)) for loader in loaders.flattened]
-    run.feeds[kind] = Feed(loaders, lengths, resumable=kind == "train")
+    limit, own = run.plan.pass_limits[kind], [length_of(loader) for loader in loaders.flattened]
+    of_ranks = list(zip(*run.runtime.gather_objects(own), strict=True))
+    # Training takes what the shortest rank has; evaluation takes everything.
+    common = [(min if kind == "train" else max)(lengths) for lengths in of_ranks]
+    for loader, length in zip(loaders.flattened, common, strict=True):
+        if not length:
+            hint = " With `drop_last=True` it needs at least `batch_size` rows." * getattr(loader, "drop_last", False)
+            raise MisconfigurationException(
+                f"The {kind} loader is empty: its length is 0.{hint} Give it data, or set `limit_{kind}_batches=0`."
+            )
+    equal = all(len(set(lengths)) == 1 for lengths in of_ranks)
+    if kind == "train" and not equal:
+        warn_of_uneven_data()
+    lengths = [min(limit.of(length), most) for length, most in zip(common, own, strict=True)]
+    run.feeds[kind] = feed = Feed(loaders, lengths, resumable=kind == "train")
+    feed.equal_shards = equal and feed.keeps_its_length
     if kind == "val" and not loaders.flattened:
         run.validates = False
 
@@ -86,15 +102,12 @@ def _prepared(run: Run, kind: str, loader: Any) -> Any:
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         hint = f" Does `{kind}_dataloader` return its loader?" if loader is None else ""
         raise InvalidArgument(f"The {kind} data must be an iterable such as a DataLoader, not {loader!r}.{hint}")
-    if length_of(loader) == 0:
-        hint = " With `drop_last=True` it needs at least `batch_size` rows." * getattr(loader, "drop_last", False)
-        raise MisconfigurationException(
-            f"The {kind} loader is empty: its length is 0.{hint} Give it data, or set `limit_{kind}_batches=0`."
-        )
     if run.overfit and kind in ("train", "val"):
         loader = unshuffled(loader)
     if isinstance(loader, DataLoader) and loader.worker_init_fn is None and workers_are_seeded():
-        loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=run.runtime.rank)
+        loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=run.runtime.data_rank)
+    if run.shard_data and run.runtime.data_size > 1:
+        loader = sharded(loader, run.runtime.data_rank, run.runtime.data_size, training=kind == "train")
     return loader
 
 

@@ -20,8 +20,11 @@ class MissingMonitorError(MisconfigurationException, RuntimeError):
 
 
 def read(run: Run, name: str) -> Reading | None:
-    """The latest value of a name, if there is one yet."""
+    """The latest value of a name, if there is one yet. All ranks get the value of the first that has one."""
     reading = run.metrics.reading(name)
+    if run.runtime.world_size > 1:
+        own = reading and reading._replace(value=reading.value.detach().cpu())
+        reading = next(filter(None, run.runtime.gather_objects(own)), None)
     if reading is None and name in ("step", "epoch"):
         return run.metrics.present(run.clock.steps if name == "step" else run.clock.epoch)
     return reading
@@ -39,9 +42,12 @@ def consume(run: Run, name: str, job: str) -> Reading | None:
 def require(run: Run, name: str, watcher: str, strict: bool) -> None:
     """Refuse a name that a whole validation and epoch did not produce, and warn when only the epoch is outstanding."""
     position = run.position
-    if read(run, name) is not None or (run.validates and position.validated_at < 0):
+    if name in run.monitors_found or (run.validates and position.validated_at < 0):
         return
-    names = run.metrics.names()
+    if read(run, name) is not None:
+        run.monitors_found.add(name)
+        return
+    names = set().union(*run.runtime.gather_objects(run.metrics.names()))
     epoch_over = position.epochs_wound_up > 0 or (run.metrics.closing and run.state.stage is RunningStage.TRAINING)
     may_come = bool(run.hooks.of_users("on_train_epoch_end"))
     if name in names or (not epoch_over and (may_come or not run.validates)):

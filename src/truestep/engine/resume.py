@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 def carry_on(run: Run, progress: dict[str, Any]) -> None:
     """Call `on_train_start`, and leave the run as it was when the snapshot was taken."""
     reasons: list[str] = progress.pop("inexact")
-    states = progress.get("feeds", {})
-    run.frozen = progress if states else None
+    run.frozen = progress if progress.get("feeds") else None
     _rewind_logs(run, progress)
     for kind, moment in progress.get("loaded_at", {}).items():
         # Loaders are made as they first were: a hook may split or pick its data at random, or by epoch.
@@ -36,10 +35,13 @@ def carry_on(run: Run, progress: dict[str, Any]) -> None:
     feed.set_epoch(run.clock.epoch)
 
     # Workers copy the dataset when they start, which for these was before the hooks could change it.
-    early = not run.clock.epoch or feed.persistent
-    if early:
+    if early := not run.clock.batches:
         reasons += _restore_feed(run, "train", progress)
+    elif "train" in progress.get("feeds", {}):
+        feed.head_start(progress["feeds"]["train"], first_epoch=not run.clock.epoch)
     restore_randomness(run, progress)
+    if states and run.position.start_random:
+        restore_random(run.position.start_random)
     run.start_time()
     run.hooks.call("on_train_start")
     restore_module_progress(run, progress)
@@ -48,6 +50,7 @@ def carry_on(run: Run, progress: dict[str, Any]) -> None:
         reasons += _restore_feed(run, "train", progress)
     reasons += _restore_feed(run, "val", progress)
     reasons += restore_counters(run, progress)
+    reasons += run.runtime.load_state_dict(progress.get("runtime", {}), mid_window=run.position.held > 0)
     restore_module_progress(run, progress)
     restore_randomness(run, progress)
     _rewind_logs(run, progress)
@@ -91,7 +94,9 @@ def _replay_epoch_start(run: Run) -> None:
     hooks = run.hooks.of_users("on_train_epoch_start")
     if position.owed[:1] == ["epoch_start_hooks"]:
         hooks = [hook for hook in hooks if hook.key in position.called]
-    if not hooks or not position.in_epoch or run.clock.data_ended or position.epoch_random is None:
+    # After the last batch, validation and the epoch-end hooks may still need what they set.
+    wound_up = "next_epoch" in position.owed and "epoch_end_hooks" not in position.owed
+    if not hooks or not position.in_epoch or wound_up or position.epoch_random is None:
         return
     before = snapshot.detached(snapshot.capture(run, logs=False))
     run.replaying, run.metrics.hook = True, "on_train_epoch_start"
@@ -100,7 +105,9 @@ def _replay_epoch_start(run: Run) -> None:
         restore_random(position.epoch_random, find_generators(run.feeds["train"].loaders.flattened))
         for hook in hooks:
             hook.call()
-    run.replaying, run.metrics.hook, run.stop_requests = False, None, stop_requests
+    run.replaying, run.metrics.hook = False, None
+    run.stop_requests.clear()
+    run.stop_requests.update(stop_requests)
     snapshot.restore_module(run, before, "the checkpoint")
     snapshot.restore_callbacks(run, before)
     snapshot.restore_optimizers(run, before, "the checkpoint")

@@ -15,6 +15,7 @@ from truestep.data.feed import Feed
 from truestep.engine.hooks import Hooks, overrides
 from truestep.engine.states import TrainerState
 from truestep.metrics.store import MetricStore
+from truestep.metrics.sync import StepValues
 from truestep.profilers import PassThroughProfiler, Profiler
 from truestep.runtime.runtime import Runtime
 from truestep.runtime.signals import Signals
@@ -61,10 +62,14 @@ class Run:
         self.clock = Clock()
         self.ledger = Ledger(self.clock)
         self.position = Position()
-        self.metrics = MetricStore()
+        several = self.runtime.world_size > 1
+        self.metrics = MetricStore(among_ranks=several)
+        self.step_values = StepValues(self.metrics, self.runtime)
         self.signals = Signals()
         self.stop_requests: set[str] = set()
-        """Who has asked the run to stop."""
+        """Who has asked the run to stop, on this rank."""
+        self.stopping: set[str] = set() if several else self.stop_requests
+        """The requests that count: among several ranks, those that they last agreed on."""
 
         self.sources: dict[str, Any] = {}
         """For "train", "val", "test" and "predict": the loaders, or the object whose hook makes them."""
@@ -73,6 +78,7 @@ class Run:
         """The clock and the random state from which each feed's loaders were made."""
         self.counted_units: set[str] = set()
         """The units that some cadence relies on."""
+        self.monitors_found: set[str] = set()
         self.validates = False
         """Whether fitting has validation data to run."""
 
@@ -136,8 +142,8 @@ class Run:
     def start_time(self) -> None:
         self._time_origin = time.monotonic() - self.clock.seconds
 
-    def read_time(self) -> None:
-        self.clock.seconds = time.monotonic() - self._time_origin
+    def elapsed(self) -> float:
+        return time.monotonic() - self._time_origin
 
     @property
     def epoch_length(self) -> float:
@@ -148,7 +154,7 @@ class Run:
         return self.clock.batches - self.position.epoch_start.batches
 
     def stop_granted(self) -> bool:
-        return bool(self.stop_requests) and self.plan.minimum_met(self.clock)
+        return bool(self.stopping) and self.plan.minimum_met(self.clock)
 
     def finished(self) -> bool:
         return self.plan.limit_reached(self.clock) or self.stop_granted()
@@ -156,7 +162,7 @@ class Run:
     def epoch_ending(self) -> bool:
         """Whether the epoch takes no more batches. A limit waits for the open window; a stop request closes it."""
         clock = self.clock
-        if clock.epochs > clock.epoch or (self.stop_requests and self.stop_granted()):
+        if clock.epochs > clock.epoch or (self.stopping and self.stop_granted()):
             return True
         return not self.position.held and self.plan.limit_reached(clock)
 
@@ -172,19 +178,25 @@ class Run:
     @property
     def worth_rescuing(self) -> bool:
         """Whether there is training to save. A run that failed while starting must not replace an earlier rescue."""
-        return self.state.fn == "fit" and self.training_began and not self.signals.forced
+        has_all_weights = not (self.runtime.sharded and self.runtime.alone)
+        return self.state.fn == "fit" and self.training_began and has_all_weights and not self.signals.forced
 
     def has_nan(self) -> bool:
         return any(self.runtime.gather_objects(has_nan(self.module.parameters())))
 
-    def require_unit(self, unit: str, user: str) -> None:
-        """Refuse, before training, a cadence in a unit that will not be counted."""
+    def require_unit(self, unit: str, user: str, at_update: bool = True) -> None:
+        """Refuse, before training, a cadence in a unit that will not be counted.
+
+        `at_update` says that it is read right after the update, before the ranks' usual exchange.
+        """
         if unit == "tokens" and not overrides(self.module, "count_tokens"):
             raise MisconfigurationException(
                 f"{user} counts tokens, but {type(self.module).__name__} has no `count_tokens(self, batch)` method. "
                 "Add one that returns the number of tokens in a batch, or use another unit."
             )
         self.counted_units.add(unit)
+        if at_update and unit in ("samples", "tokens"):
+            self.counted_units.add("early")
 
     @property
     def logger_step(self) -> int:

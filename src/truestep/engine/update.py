@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -31,11 +32,18 @@ class Step:
         self.automatic: bool = module.automatic_optimization
         self.count_samples = module.count_samples if overrides(module, "count_samples") else None
         self.count_tokens = module.count_tokens if overrides(module, "count_tokens") else None
+        self.among_ranks = run.runtime.world_size > 1
+        feed = run.feeds.get("train")
+        may_run_dry = feed is not None and feed.length < math.inf and not feed.keeps_its_length
+        self.asks_first = self.among_ranks and (
+            may_run_dry or overrides(module, "on_train_batch_start") or "early" in run.counted_units
+        )
+        """Whether the ranks need an exchange before each step too."""
         self.applied = True
         """Whether the last update went through, and was not dropped by the loss scaler."""
         self._call = run.bind_step("training_step")
-        self.fetch = run.timed("[Feed].train_dataloader_next", Feed.take)
-        self.backward = run.timed(f"[LightningModule]{type(module).__name__}.backward", self._backward)
+        self.fetch = run.timed("[_TrainingEpochLoop].train_dataloader_next", Feed.take)
+        self.backward = run.timed(f"[Strategy]{type(run.trainer.strategy).__name__}.backward", self._backward)
         self.step_optimizer = run.timed(
             f"[LightningModule]{type(module).__name__}.optimizer_step", self._step_optimizer
         )
@@ -79,6 +87,7 @@ class Step:
                 optimizer.zero_grad()
         if loss is None:
             rank_zero_warn("`training_step` returned None, so the batch adds nothing to the gradient.")
+            position.has_gradient |= run.runtime.backward_without_loss()
             return {}
         self.backward(loss)
         position.has_gradient = True
@@ -125,6 +134,7 @@ class Step:
 
     def update_late(self) -> None:
         """Step on a window whose end was seen only after its last batch."""
+        self.run.position.has_gradient |= self.run.runtime.sync_gradients()
         if self.steps_directly():
             self.update(self.run.position.held)
         else:

@@ -42,7 +42,7 @@ def holds(present: Mapping[str, int], recorded: Mapping[str, int]) -> bool:
 def rewind(folder: str, recorded: Mapping[str, int]) -> None:
     """Move all that was written after `recorded` to side files. Another log is left as it is."""
     present, fs = sizes(folder), get_filesystem(folder)
-    if not holds(present, recorded):
+    if recorded and not holds(present, recorded):
         return
     for name, size in present.items():
         if size == recorded.get(name):

@@ -164,7 +164,13 @@ class TensorBoardLogger(FolderLogger):
     def rewind(self, position: Position | None) -> None:
         if position is not None and position.get("kind") == self._KIND:
             self._close()
-            event_files.rewind(absolute(self.log_dir), json.loads(position["files"]))
+            if recorded := json.loads(position["files"]):
+                event_files.rewind(absolute(self.log_dir), recorded)
+
+    @rank_zero_only
+    def _start_over(self) -> None:
+        if self._version_was_given and self._experiment is None:
+            event_files.rewind(absolute(self.log_dir), {})
 
     def _is_log_of(self, position: Position, folder: str, checkpoint_path: str) -> bool:
         return event_files.holds(event_files.sizes(absolute(folder)), json.loads(position["files"]))

@@ -9,7 +9,18 @@ from truestep.metrics.settings import Settings
 from truestep.utilities.exceptions import InvalidArgument
 
 _MOST_UNREAD = 4096
-_STATE = ("value", "total", "weight", "boundary", "serial", "step_shown", "epoch_shown", "metric_path")
+_STATE = (
+    "value",
+    "total",
+    "weight",
+    "boundary",
+    "serial",
+    "step_shown",
+    "epoch_shown",
+    "synced",
+    "step_synced",
+    "metric_path",
+)
 
 
 class Entry:
@@ -26,11 +37,20 @@ class Entry:
         self.metric: Any = None
         self.metric_path: str | None = None
         self.boundary = self.serial = self.step_shown = self.epoch_shown = 0
+        self.synced = self.step_synced = 0
+        """The serials at which the epoch's and the step's value were last reduced over the ranks."""
+        self.joint: Tensor | None = None
+        """The epoch's value over all ranks."""
+        self.step_weight: Any = None
         self._unread: list[tuple[Tensor, Any]] = []
         base, mark, loader = settings.name.partition("/dataloader_idx_")
         forked = settings.on_step and settings.on_epoch
         self.step_name = f"{base}_step{mark}{loader}" if forked else settings.name
         self.epoch_name = f"{base}_epoch{mark}{loader}" if forked else settings.name
+
+    @property
+    def is_shared(self) -> bool:
+        return self.settings.sync or self.metric is not None
 
     def add(self, value: Any, weight: Any) -> None:
         if (isinstance(value, Tensor) or isinstance(weight, Tensor)) and not self.settings.keep_graph:
@@ -83,6 +103,7 @@ class Entry:
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
         state = {name: getattr(self, name) for name in _STATE}
+        state["joint"] = self.joint
         numbers = {name: value.item() for name, value in state.items() if isinstance(value, Tensor)}
         return {**state, **numbers, "settings": tuple(self.settings), "dtype": self.dtype}
 
@@ -90,6 +111,8 @@ class Entry:
     def from_state_dict(cls, state: dict[str, Any]) -> "Entry":
         entry = cls(Settings(*state["settings"]), state["dtype"])
         vars(entry).update({name: state[name] for name in _STATE})
+        if state["joint"] is not None:
+            entry.joint = as_tensor(state["joint"], torch.promote_types(entry.dtype, torch.float32), True)
         return entry
 
 

@@ -41,10 +41,15 @@ class Settings(NamedTuple):
     keep_graph: bool
     sync: bool
     loader: int | None
+    ranks: tuple[int, ...] | None = None
+    """The ranks to reduce over, when not all."""
+
+    def includes(self, rank: int) -> bool:
+        return self.ranks is None or rank in self.ranks
 
 
 def resolve_settings(hook: str | None, name: str, loader: int | None, arguments: tuple[Any, ...]) -> Settings:
-    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx = arguments
+    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx, ranks = arguments
     call = f"`self.log({name!r})`"
     if not isinstance(name, str):
         raise InvalidArgument(f"{call}: the name must be a string. To log several values, use `self.log_dict`.")
@@ -71,4 +76,4 @@ def resolve_settings(hook: str | None, name: str, loader: int | None, arguments:
     if loader is not None and add_dataloader_idx:
         name = f"{name}/dataloader_idx_{loader}"
     switches = (logger is not False, bool(prog_bar))
-    return Settings(name, on_step, on_epoch, *switches, reduction, bool(enable_graph), bool(sync_dist), loader)
+    return Settings(name, on_step, on_epoch, *switches, reduction, bool(enable_graph), bool(sync_dist), loader, ranks)

@@ -30,7 +30,8 @@ class Reading(NamedTuple):
 class MetricStore:
     """Logging only records a value. Tensors and reductions are made when somebody looks."""
 
-    def __init__(self) -> None:
+    def __init__(self, among_ranks: bool = False) -> None:
+        self.among_ranks = among_ranks
         self.hook: str | None = None
         self.batch_size: int | None = None
         self.boundary = 0
@@ -68,7 +69,7 @@ class MetricStore:
                 self._log_object(entry, module, value)
                 return
             value = _number(name, value)
-        entry.value = value
+        entry.value, entry.step_weight = value, self.batch_size if weight is None else weight
         if entry.on_epoch:
             entry.add(value, self._weight(name, weight) if entry.weighted else 1)
 
@@ -142,7 +143,11 @@ class MetricStore:
                     self._show(entry, entry.step_name, reading, monitored=self.entries is self.training)
             if self.closing and settings.on_epoch and entry.epoch_shown != entry.serial:
                 entry.epoch_shown = entry.serial
-                if (value := entry.epoch_value()) is not None:
+                # Among several ranks this may run on one alone, so it must not compute what needs them all.
+                joint = (
+                    self.among_ranks and entry.is_shared and (entry.metric is not None or entry.synced == entry.serial)
+                )
+                if (value := entry.joint if joint else entry.epoch_value()) is not None:
                     self.serial += 1
                     self._show(entry, entry.epoch_name, Reading(value, self.boundary, self.serial), monitored=True)
 

@@ -62,7 +62,20 @@ class Precision:
             torch.nn.utils.clip_grad_value_(parameters, clip_val)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        torch.nn.utils.clip_grad_norm_(list(self.main_params(optimizer)), clip_val)
+        by_mesh: dict[Any, list[Tensor]] = {}
+        for parameter in self.main_params(optimizer):
+            if parameter.grad is not None:
+                by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        if set(by_mesh) <= {None}:
+            torch.nn.utils.clip_grad_norm_(by_mesh.get(None, []), clip_val)
+            return
+        # torch cannot take one norm over tensors that are sharded in different ways.
+        norms = [
+            torch.nn.utils.get_total_norm([p.grad for p in group if p.grad is not None]) for group in by_mesh.values()
+        ]
+        total = torch.stack([getattr(norm, "full_tensor", norm.clone)().cpu().float() for norm in norms]).norm()
+        for group in by_mesh.values():
+            torch.nn.utils.clip_grads_with_norm_(group, clip_val, total)
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict() if self.scaler else {}

@@ -34,11 +34,17 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     if verbose:
         rank_zero_info(f"Seed set to {seed}", stacklevel=3)
     os.environ["PL_GLOBAL_SEED"], os.environ["PL_SEED_WORKERS"] = str(seed), str(int(workers))
+    seed_host(seed)
+    torch.manual_seed(seed)
+    return seed
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators, but for the devices'."""
     random.seed(seed)
     if numpy := _numpy():
         numpy.random.seed(seed)
-    torch.manual_seed(seed)
-    return seed
+    torch.default_generator.manual_seed(seed)
 
 
 def workers_are_seeded() -> bool:

@@ -15,27 +15,33 @@ class Signals:
     """The signal that a run has received and not yet acted on."""
 
     def __init__(self) -> None:
+        self.noted = 0
+        """The signal that this process got."""
         self.received = 0
+        """The signal to act on, which among several ranks is the one that they agreed on."""
         self.forced = False
         """Whether a second Ctrl-C cut in, perhaps halfway through an update."""
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Take note of signals, and give the previous handlers back afterwards."""
-        self.received, self.forced = 0, False
+    def watched(self, joint: bool = False, also: int | None = None) -> Iterator[None]:
+        """Take note of signals, `also` included, and give the previous handlers back afterwards."""
+        self.noted, self.received, self.forced = 0, 0, False
         previous: dict[int, Any] = {}
 
         def note(number: int, frame: FrameType | None) -> None:
-            if number == signal.SIGINT and self.received == signal.SIGINT:
+            if number == signal.SIGINT and self.noted == signal.SIGINT:
                 self.forced = True
                 raise KeyboardInterrupt
-            self.received = number
+            # A scheduler follows its warning with SIGTERM, which must not take the warning's place.
+            self.noted = self.noted if self.noted == also else number
+            self.received = self.received if joint else self.noted
             if number != signal.SIGINT and callable(previous[number]):
                 previous[number](number, frame)
 
         if threading.current_thread() is threading.main_thread():
-            if signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
-                previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, note)
+            for number in filter(None, {signal.SIGTERM, also}):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    previous[number] = signal.signal(number, note)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 previous[signal.SIGINT] = signal.signal(signal.SIGINT, note)
         try:

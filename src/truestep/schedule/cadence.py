@@ -1,6 +1,7 @@
 """A size and a unit, and the one rule that says when it is due."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -71,9 +72,9 @@ def parse_cadence(value: Any, name: str, unit: str | None = None, *, zero: bool 
     """Read the argument `name`. A bare int counts `unit`, and `zero` allows a size of nothing."""
     if isinstance(value, str):
         cadence = _parse_text(value, name)
-    elif isinstance(value, timedelta | dict):
+    elif isinstance(value, timedelta | Mapping):
         try:
-            duration = timedelta(**value) if isinstance(value, dict) else value
+            duration = timedelta(**value) if isinstance(value, Mapping) else value
         except TypeError as error:
             raise InvalidArgument(f"`{name}={value!r}` takes the keywords of `datetime.timedelta`: {error}.") from None
         cadence = Cadence(duration.total_seconds(), "seconds")

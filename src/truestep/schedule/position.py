@@ -7,6 +7,7 @@ from typing import Any
 from truestep.schedule.clock import Clock
 
 BY_USER = "trainer.should_stop"
+BY_A_RANK = "a rank's request"
 BY_TIME_LIMIT = "the time limit"
 """Who asks a run to stop, besides callbacks, which go by their state keys."""
 
@@ -17,12 +18,18 @@ class Position:
     epoch_start: Clock = field(default_factory=Clock)
     epoch_random: dict[str, Any] | None = None
     """The random state that the user's epoch-start hooks ran from."""
+    start_random: dict[str, Any] | None = None
+    """The same for `on_train_start`."""
     held: int = 0
     """The batches in the open accumulation window."""
     window: int = 1
     """The batches that the open window was expected to hold, which each loss was divided by."""
     has_gradient: bool = False
     """Whether a batch of the open window returned a loss."""
+    uncounted: tuple[int, int] = (0, 0)
+    """The samples and tokens that the other ranks have not been told of, and the clock does not have yet."""
+    out_of_data: bool = False
+    """Whether some rank's data has ended."""
     settling: bool = False
     """Whether the last window's boundary is still being worked off."""
     owed: list[str] = field(default_factory=list)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 from truestep.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from truestep.checkpoint import search, snapshot
 from truestep.checkpoint.storage import DamagedCheckpointError
+from truestep.checkpoint.transfer import read_checkpoint
 from truestep.engine.resume import log_positions
+from truestep.loggers import TensorBoardLogger
+from truestep.runtime.cluster import SLURMEnvironment
 from truestep.utilities.cloud_io import is_local, locate
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
@@ -28,18 +30,15 @@ class NoUsableCheckpointError(MisconfigurationException, RuntimeError):
 def open_checkpoint(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> Checkpoint | None:
     """Load what `ckpt_path` names, and set `trainer.ckpt_path` to its file. None starts afresh."""
     run, fitting = trainer._run, trainer.state.fn == "fit"
-    run.io.wait()
-    run.runtime.barrier()
-    keyword = ckpt_path if isinstance(ckpt_path, str) and ckpt_path in ("best", "last") else None
+    keyword = ckpt_path if isinstance(ckpt_path, str) and ckpt_path in ("best", "last", "hpc") else None
+    if keyword == "hpc" or (fitting and not run.clock.batches and _was_rescued(trainer, ckpt_path, weights_only)):
+        keyword = "last"
     checkpoint = None
     if keyword == "last":
         ckpt_path, checkpoint = _last(trainer, weights_only)
     elif ckpt_path is not None:
         ckpt_path = _best(trainer) if keyword else ckpt_path
-        checkpoint = _load(trainer, ckpt_path, weights_only)
-    elif fitting and not run.clock.batches and _rescue_of_this_experiment(trainer, weights_only):
-        ckpt_path, checkpoint = _last(trainer, weights_only)
-        keyword = "last"
+        checkpoint = read_checkpoint(run, ckpt_path, weights_only)
     run.ckpt_path, run.resumed_newest = ckpt_path, keyword == "last" and checkpoint is not None
     if checkpoint is not None:
         snapshot.check_format(checkpoint, str(ckpt_path), for_training=fitting)
@@ -61,12 +60,6 @@ def _continue_logs(trainer: Trainer, checkpoint: Checkpoint, path: str, is_newes
         logger.adopt(position, path)
 
 
-def _load(trainer: Trainer, path: Any, weights_only: bool | None) -> Checkpoint:
-    load = trainer._run.io.load_checkpoint
-    takes_trust = "weights_only" in inspect.signature(load).parameters
-    return load(path, weights_only=weights_only) if takes_trust else load(path)
-
-
 def _best(trainer: Trainer) -> str:
     saver = next((callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)), None)
     if saver is None or not saver.best_model_path:
@@ -76,30 +69,49 @@ def _best(trainer: Trainer) -> str:
     return saver.best_model_path
 
 
-def _rescue_of_this_experiment(trainer: Trainer, weights_only: bool | None) -> bool:
-    paths = [callback.ckpt_path for callback in trainer.callbacks if isinstance(callback, OnExceptionCheckpoint)]
-    found = search.newest_first({path: 0.0 for path in paths if trainer._run.io.exists(path)}, weights_only)
-    return any(candidate.identity in (None, snapshot.identity(trainer._run)) for candidate in found)
+def requeue_path(trainer: Trainer) -> str:
+    """Where a SLURM job saves before it goes back in the queue. It keeps its number there."""
+    return os.path.join(trainer.default_root_dir, f"hpc_ckpt_{SLURMEnvironment.job_id()}.ckpt")
+
+
+def _rescue_paths(trainer: Trainer, of_callbacks: bool = True) -> list[str]:
+    rescuers = [callback for callback in trainer.callbacks if isinstance(callback, OnExceptionCheckpoint)]
+    requeued = [requeue_path(trainer)] if isinstance(trainer._run.runtime.cluster, SLURMEnvironment) else []
+    return requeued + [rescuer.ckpt_path for rescuer in rescuers if of_callbacks]
+
+
+def _was_rescued(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> bool:
+    """Whether this experiment saved as it was ended. A requeued job carries on whatever path it first started from."""
+    run, rescued = trainer._run, False
+    if trainer.is_global_zero:
+        paths = _rescue_paths(trainer, of_callbacks=ckpt_path is None)
+        found = search.newest_first({path: 0.0 for path in paths if run.io.exists(path)}, weights_only)
+        rescued = any(candidate.identity in (None, snapshot.identity(run)) for candidate in found)
+    return run.runtime.broadcast(rescued)
 
 
 def _last(trainer: Trainer, weights_only: bool | None) -> tuple[str | None, Checkpoint | None]:
     """The newest whole checkpoint in this run's folders, or in those of the same experiment's earlier starts."""
     run, fitting = trainer._run, trainer.state.fn == "fit"
-    own, earlier = _files(trainer)
+    own, earlier = run.runtime.broadcast(_files(trainer) if trainer.is_global_zero else ({}, {}))
     if not own and not earlier:
         if not fitting:
             raise FileNotFoundError('`ckpt_path="last"` found no checkpoint to evaluate. Give a path.')
         rank_zero_info('`ckpt_path="last"` found no checkpoint, so this is a first start.')
+        for logger in run.loggers if trainer.checkpoint_callbacks else ():
+            if isinstance(logger, TensorBoardLogger):  # A start that died before its first save left rows there.
+                logger._start_over()
         return None, None
     wanted, names = snapshot.identity(run), [name for name, _ in run.module.named_parameters()]
     unusable: list[str] = []
     strangers: list[str] = []
     diverged = None
-    for _, path, identity in search.newest_first(own | earlier, weights_only):
+    ordered = search.newest_first(own | earlier, weights_only) if trainer.is_global_zero else []
+    for _, path, identity in run.runtime.broadcast(ordered):
         checkpoint: Checkpoint = {}
         if path in own or identity in (None, wanted):
             try:
-                checkpoint = _load(trainer, path, weights_only)
+                checkpoint = read_checkpoint(run, path, weights_only)
             except DamagedCheckpointError as error:
                 unusable.append(str(error))
                 continue
@@ -117,7 +129,7 @@ def _last(trainer: Trainer, weights_only: bool | None) -> tuple[str | None, Chec
                 rank_zero_warn(f"The newest checkpoint that can be used is {path}. {' '.join(unusable[:5])}")
             return path, checkpoint
     if diverged:
-        return diverged, _load(trainer, diverged, weights_only)
+        return diverged, read_checkpoint(run, diverged, weights_only)
     raise NoUsableCheckpointError(
         f'`ckpt_path="last"` found checkpoints, but none to use. {" ".join([*unusable, *strangers][:5])} '
         "Give the path of the one that you want, or `ckpt_path=None` to start afresh."
@@ -128,11 +140,10 @@ def _files(trainer: Trainer) -> tuple[dict[str, float], dict[str, float]]:
     """The checkpoints in this run's own folders, and those in the folders of the logger's other versions."""
     own: dict[str, float] = {}
     earlier: dict[str, float] = {}
+    for folder, name in map(os.path.split, _rescue_paths(trainer)):
+        own |= {p: t for p, t in search.files_in(folder or ".", name).items() if os.path.basename(p) == name}
     for callback in trainer.callbacks:
-        if isinstance(callback, OnExceptionCheckpoint):
-            folder, name = os.path.split(callback.ckpt_path)
-            own |= {p: t for p, t in search.files_in(folder or ".", name).items() if os.path.basename(p) == name}
-        elif isinstance(callback, ModelCheckpoint):
+        if isinstance(callback, ModelCheckpoint):
             folder, deep = callback.folder_for(trainer), "/" in (callback.filename or "")
             own |= search.files_in(folder, callback.FILE_EXTENSION, deep)
             if callback.dirpath is None and trainer.logger and not trainer.logger._version_was_given:

@@ -1,16 +1,29 @@
 """From `accelerator`, `devices`, `strategy`, `precision` and `plugins` to a runtime."""
 
 import os
+import re
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from truestep.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator, MPSAccelerator
+from truestep.accelerators import Accelerator, AcceleratorRegistry, CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from truestep.plugins import CheckpointIO, DoublePrecision, HalfPrecision, MixedPrecision, Precision, TorchCheckpointIO
+from truestep.runtime.cluster import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    ProcessGroupEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from truestep.runtime.job import JOB
 from truestep.runtime.runtime import Runtime
-from truestep.strategies import SingleDeviceStrategy, Strategy
+from truestep.strategies import DDPStrategy, ParallelStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
-from truestep.utilities.rank_zero import rank_zero_warn
+from truestep.utilities.rank_zero import rank_zero_only, rank_zero_warn
+
+Plugin = Precision | CheckpointIO | ClusterEnvironment
 
 _ACCELERATORS: dict[str, type[Accelerator]] = {"mps": MPSAccelerator, "cuda": CUDAAccelerator, "cpu": CPUAccelerator}
 _PRECISIONS = ("64-true", "32-true", "16-true", "bf16-true", "16-mixed", "bf16-mixed")
@@ -34,6 +47,7 @@ class Hardware(NamedTuple):
     runtime: Runtime
     io: CheckpointIO
     devices: list[torch.device]
+    num_nodes: int
 
 
 def choose_hardware(
@@ -41,26 +55,81 @@ def choose_hardware(
 ) -> Hardware:
     if type(num_nodes) is not int or num_nodes < 1:
         raise InvalidArgument(f"`num_nodes` is an int of 1 or more, but received {num_nodes!r}.")
-    given = strategy if isinstance(strategy, Strategy) else None
-    plugins = [] if plugins is None else list(plugins) if isinstance(plugins, list | tuple) else [plugins]
-    if given is not None:
-        plugins += [plugin for plugin in (given.precision_plugin, given.checkpoint_io) if plugin is not None]
-        accelerator = _accelerator_with(given, accelerator)
-    if unknown := [plugin for plugin in plugins if not isinstance(plugin, Precision | CheckpointIO)]:
-        raise InvalidArgument(f"`plugins` takes a Precision and a CheckpointIO, but received {unknown}.")
+    if isinstance(accelerator, str) and accelerator in AcceleratorRegistry and accelerator not in _ACCELERATORS:
+        accelerator = AcceleratorRegistry.get(accelerator)
+    _refuse_unsupported(accelerator, strategy)
+    if isinstance(strategy, str) and strategy in StrategyRegistry:
+        strategy = StrategyRegistry.get(strategy)
+    elif strategy not in ("auto", "single_device") and not isinstance(strategy, Strategy):
+        raise InvalidArgument(f'`strategy` is "auto", a Strategy or one of {list(StrategyRegistry)}, not {strategy!r}.')
+    plugins = [] if plugins is None else list(plugins) if isinstance(plugins, Sequence) else [plugins]
+    own_devices = getattr(strategy, "parallel_devices", None)
+    if isinstance(strategy, Strategy):
+        brought = (strategy.precision_plugin, strategy.checkpoint_io, getattr(strategy, "cluster_environment", None))
+        plugins += filter(None, brought)
+        accelerator = _accelerator_with(
+            strategy, own_devices[0].type if own_devices and accelerator == "auto" else accelerator
+        )
+    if unknown := [plugin for plugin in plugins if not isinstance(plugin, Plugin)]:
+        raise InvalidArgument(f"`plugins` takes a Precision, a CheckpointIO and a ClusterEnvironment, not {unknown}.")
 
-    chosen = _accelerator(accelerator)
-    single = isinstance(given, SingleDeviceStrategy)
-    count = (1 if single else chosen.auto_device_count()) if devices == "auto" else devices
-    parallel = chosen.get_parallel_devices(chosen.parse_devices(count))
-    strategy = given or _strategy(strategy, parallel, num_nodes)
+    chosen, cluster = _accelerator(accelerator), _one(plugins, ClusterEnvironment) or _detect_cluster()
+    single = strategy == "single_device" or isinstance(strategy, SingleDeviceStrategy)
+    launched = cluster.local_world_size()
+    if devices == "auto":
+        devices = (
+            1 if single else launched or (1 if _is_interactive() and strategy == "auto" else chosen.auto_device_count())
+        )
+        num_nodes = (
+            max(cluster.world_size() // launched, 1) if launched and not single and num_nodes == 1 else num_nodes
+        )
+    if launched and chosen.auto_device_count() == 1 and not isinstance(chosen, CPUAccelerator) and type(devices) is int:
+        parallel = chosen.get_parallel_devices(chosen.parse_devices(1)) * devices  # Each task sees just its own device.
+    else:
+        parallel = own_devices or chosen.get_parallel_devices(chosen.parse_devices(devices))
+    if isinstance(strategy, str):
+        several = not single and len(parallel) * num_nodes > 1
+        start_method = "fork" if _is_interactive() else "popen"
+        strategy = DDPStrategy(start_method=start_method) if several else SingleDeviceStrategy(parallel[0])
+    if isinstance(strategy, ParallelStrategy):
+        if parallel[0].type == "mps":
+            raise InvalidArgument('MPS runs in one process. Use `strategy="auto"`, or `accelerator="cpu"`.')
+        if isinstance(cluster, ProcessGroupEnvironment) and parallel[0].type == "cuda" and len(parallel) == 1:
+            parallel = [torch.device("cuda", torch.cuda.current_device())]
+        strategy.cluster_environment = cluster
     strategy.accelerator = chosen
     strategy.precision_plugin = _precision(precision, _one(plugins, Precision), parallel[0].type)
     strategy.checkpoint_io = io = _one(plugins, CheckpointIO) or TorchCheckpointIO()
     _refuse_unused_overrides(strategy, Strategy)
     _refuse_unused_overrides(strategy.precision_plugin, Precision)
     runtime = strategy._make_runtime(parallel, num_nodes, strategy.precision_plugin)
-    return Hardware(strategy, runtime, io, [runtime.device] if single else parallel)
+    runtime.cluster = cluster
+    if isinstance(strategy, ParallelStrategy):
+        cluster.validate_settings(len(parallel), num_nodes)
+        rank_zero_only.rank = runtime.rank
+    if runtime.saves_shards and type(getattr(io, "checkpoint_io", io)) is not TorchCheckpointIO:
+        raise InvalidArgument(f"{type(io).__name__} stores one file, so it needs full checkpoints, not sharded ones.")
+    return Hardware(strategy, runtime, io, [runtime.device] if single else parallel, num_nodes)
+
+
+def _detect_cluster() -> ClusterEnvironment:
+    if ProcessGroupEnvironment.detect() and not JOB.made_group:
+        return ProcessGroupEnvironment()
+    return next(kind() for kind in (TorchElasticEnvironment, SLURMEnvironment, LightningEnvironment) if kind.detect())
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
+def _refuse_unsupported(accelerator: Any, strategy: Any) -> None:
+    if isinstance(strategy, str) and strategy.startswith("deepspeed"):
+        raise InvalidArgument(
+            'DeepSpeed is not supported. For stage 3 use `strategy="fsdp"`, and for stages 1 and 2 '
+            '`FSDPStrategy(sharding_strategy="SHARD_GRAD_OP")`.'
+        )
+    if accelerator in ("tpu", "xla") or (isinstance(strategy, str) and re.search("xla|tpu", strategy)):
+        raise InvalidArgument('XLA and TPUs are not supported. Use `accelerator="cuda"` with "ddp" or "fsdp".')
 
 
 def set_backend_flags(deterministic: bool | str | None, benchmark: bool | None) -> None:
@@ -105,12 +174,6 @@ def _accelerator(accelerator: Any) -> Accelerator:
         usable = [name for name, kind in _ACCELERATORS.items() if kind.is_available()]
         raise MisconfigurationException(f"`accelerator={accelerator!r}` is not available here. These are: {usable}.")
     return found
-
-
-def _strategy(name: Any, devices: list[torch.device], num_nodes: int) -> Strategy:
-    if name in ("auto", "single_device") and len(devices) == 1 and num_nodes == 1:
-        return SingleDeviceStrategy(devices[0])
-    raise InvalidArgument(f"Only one device is supported, but received `strategy={name!r}` with {len(devices)}.")
 
 
 def _one(plugins: list[Any], kind: type) -> Any:

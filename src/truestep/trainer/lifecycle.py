@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from truestep.callbacks import ModelCheckpoint
-from truestep.checkpoint import snapshot
+from truestep.checkpoint import snapshot, trust
+from truestep.checkpoint.transfer import fit_to_shards
 from truestep.core.hyperparameters import hyperparameters_to_log
 from truestep.engine.evaluate import evaluate, predict
 from truestep.engine.fit import fit
@@ -17,10 +18,15 @@ from truestep.engine.hooks import overrides
 from truestep.engine.loading import batch_preparer, has_source
 from truestep.engine.optimizers import configure_optimizers
 from truestep.engine.states import RunningStage, TrainerFn, TrainerStatus
+from truestep.loggers import CSVLogger, TensorBoardLogger
+from truestep.metrics.sync import prepare_metric_objects
+from truestep.runtime.batch_norm import sync_batch_norm, unsync_batch_norm
+from truestep.runtime.cluster import SLURMEnvironment
 from truestep.schedule.position import Position
 from truestep.trainer.assembly import with_module_callbacks
-from truestep.trainer.checkpoint_path import open_checkpoint
-from truestep.trainer.removed import refuse_removed_hooks
+from truestep.trainer.checkpoint_path import open_checkpoint, requeue_path
+from truestep.trainer.removed import refuse_private_overrides, refuse_removed_hooks
+from truestep.trainer.spawn import spawn
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -46,14 +52,17 @@ def execute(
 ) -> Any:
     """Run one call on the module and data that are attached.
 
-    `keep` is predict's `return_predictions`. `instead` takes the place of the loop, between the same set-up and teardown.
+    `keep` is predict's `return_predictions`. `instead` runs in place of the loop, after the same set-up.
     """
     run, state, result = trainer._run, trainer.state, None
+    if run.runtime.start_method is not None:
+        return spawn(trainer, execute, fn, ckpt_path, weights_only, keep, instead)
     state.fn, state.stage, state.status = fn, _STAGES[fn], TrainerStatus.RUNNING
     with ExitStack() as stack:
         try:
             resumed = _set_up(trainer, ckpt_path, weights_only)
-            stack.enter_context(run.signals.watched())
+            joint = fn is TrainerFn.FITTING and run.runtime.world_size > 1
+            stack.enter_context(run.signals.watched(joint, _requeue_signal(run)))
             if instead is None:
                 run.module.zero_grad()
             if instead is not None:
@@ -70,6 +79,9 @@ def execute(
                 run.hooks.call("on_fit_end")
             _call_everyone(run, "teardown")
             run.io.wait()
+            _share_trust(run)
+            run.runtime.finish()
+            run.signals.received = run.signals.noted
             run.signals.act()
         except BaseException as exception:
             _interrupt(trainer, exception)
@@ -98,17 +110,20 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
     if fitting:
         _begin_fit(run)
 
+    trainer.accelerator.setup_device(run.runtime.device)
+    run.runtime.start()
     for owner in (run.datamodule, module):
         if overrides(owner, "prepare_data"):
             if not (run.runtime.local_rank if owner.prepare_data_per_node else run.runtime.rank):
                 owner.prepare_data()
-            run.runtime.barrier()
-    assert trainer.accelerator is not None
-    trainer.accelerator.setup_device(run.runtime.device)
+            run.runtime.barrier(patient=True)
+    _share_trust(run)
     checkpoint = open_checkpoint(trainer, ckpt_path, weights_only)
     source = str(run.ckpt_path)
     for logger in run.loggers:
         getattr(logger, "experiment", None)  # Claims the version's folder, before anything asks where that is.
+        if isinstance(logger, CSVLogger | TensorBoardLogger):
+            logger._version = run.runtime.broadcast(logger.version)
     run.profiler.setup(
         str(run.state.fn), run.runtime.local_rank if run.runtime.world_size > 1 else None, trainer.log_dir
     )
@@ -119,13 +134,18 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
     trainer.accelerator.setup(trainer)
     # In its own precision first, so that wider weights are not rounded on their way in.
     run.runtime.precision.convert_module(module)
+    if run.sync_batchnorm and run.runtime.world_size > 1 and fitting:
+        sync_batch_norm(module, run.runtime)
+    run.runtime.shard(module, loading=checkpoint is not None)
     if checkpoint is not None:
+        checkpoint = fit_to_shards(run, checkpoint) if run.runtime.sharded else checkpoint
         snapshot.restore_module(run, checkpoint, source)
         if fitting:
             snapshot.restore_callbacks(run, checkpoint)
 
     run.metrics.clear()
     run.runtime.place(module)
+    prepare_metric_objects(module, run.runtime)
     run.prepare_batch = batch_preparer(run, run.runtime.device)
     if fitting:
         run.validates = _has_validation(run)
@@ -148,6 +168,8 @@ def _check(run: Run) -> None:
     kind, name = stage.dataloader_prefix, type(module).__name__
     for owner in (module, *run.callbacks):
         refuse_removed_hooks(owner)
+    for owner in (run.datamodule, run.profiler, run.io, run.runtime.precision, run.trainer.strategy, *run.loggers):
+        refuse_private_overrides(owner)
     needed = {"train": ("training_step", "configure_optimizers"), "val": ("validation_step",), "test": ("test_step",)}
     for method in needed.get(kind, ()):
         if not overrides(module, method):
@@ -163,7 +185,7 @@ def _check(run: Run) -> None:
     run.counted_units = set()
     budgets = [run.plan.pass_limits[k].budget for k in (("train", "val") if kind == "train" else (kind,))]
     for unit in {budget.unit for budget in budgets if budget} | (run.plan.units if kind == "train" else set()):
-        run.require_unit(unit, "An interval or a limit of the Trainer")
+        run.require_unit(unit, "An interval or a limit of the Trainer", at_update=False)
     if kind == "train" and not module.automatic_optimization:
         for option, is_set in (
             ("gradient_clip_val", run.gradient_clip_val),
@@ -188,6 +210,8 @@ def _begin_fit(run: Run) -> None:
     clock.epoch = clock.epochs
     run.position = Position(validated_at=old.validated_at)
     run.stop_requests.clear()
+    run.stopping.clear()
+    run.monitors_found.clear()
     run.frozen, run.paused, run.weights_replaced, run.switched = None, False, False, {}
 
 
@@ -217,6 +241,8 @@ def _release(run: Run) -> None:
     run.last_batch = (None, None, 0)
     run.io.wait()
     run.io.teardown()
+    if run.sync_batchnorm:
+        unsync_batch_norm(run.module)
     run.runtime.release(run.module, run.optimizers)
     run.trainer.accelerator.teardown()
 
@@ -225,6 +251,9 @@ def _interrupt(trainer: Trainer, exception: BaseException) -> None:
     """Tell everyone, save a run that a signal is ending, and clean up even if that fails too."""
     run = trainer._run
     run.state.status = TrainerStatus.INTERRUPTED
+    by_signal = bool(run.signals.received) and isinstance(exception, SystemExit | KeyboardInterrupt)
+    by_signal = by_signal and not run.signals.forced and not run.in_step
+    run.runtime.fail(exception, jointly=by_signal and run.state.fn is TrainerFn.FITTING)
     with ExitStack() as cleanup:
         for logger in run.loggers:
             cleanup.callback(logger.finalize, "failed")
@@ -234,11 +263,37 @@ def _interrupt(trainer: Trainer, exception: BaseException) -> None:
         if run.datamodule is not None:
             run.datamodule.on_exception(exception)
         saver = next((callback for callback in run.callbacks if isinstance(callback, ModelCheckpoint)), None)
-        if run.signals.received and run.worth_rescuing and not run.in_step and not run.rescued and saver is not None:
+        if by_signal and run.signals.received == _requeue_signal(run):
+            _requeue(trainer)
+        elif by_signal and run.worth_rescuing and not run.rescued and saver is not None:
             saver.save_interrupted(trainer)
+        run.io.wait()
+        run.runtime.barrier()  # A launcher ends every rank when the first one exits, so none does before the save.
         if run.signals.received:
             rank_zero_info(f"A signal ended the run at step {run.clock.steps}.")
     run.state.stage = None
+
+
+def _requeue_signal(run: Run) -> int | None:
+    cluster = run.runtime.cluster
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+
+
+def _requeue(trainer: Trainer) -> None:
+    run = trainer._run
+    if run.worth_rescuing:
+        trainer.save_checkpoint(requeue_path(trainer))
+        run.io.wait()
+    if trainer.is_global_zero:
+        for logger in run.loggers:
+            logger.finalize("finished")
+        run.runtime.cluster.requeue()
+
+
+def _share_trust(run: Run) -> None:
+    """What the first rank wrote, every rank may load."""
+    run.io.wait()
+    trust.own_digests.update(run.runtime.broadcast(trust.own_digests))
 
 
 class _ModuleLog:

@@ -11,7 +11,7 @@ from typing import Any
 
 from truestep.accelerators import Accelerator
 from truestep.callbacks import Callback, StochasticWeightAveraging, Timer, WeightAveraging
-from truestep.checkpoint.writer import write_checkpoint
+from truestep.checkpoint.transfer import write_checkpoint
 from truestep.core.datamodule import LightningDataModule
 from truestep.core.module import LightningModule, check_clipping
 from truestep.engine.hooks import overrides
@@ -23,9 +23,9 @@ from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
 from truestep.profilers import Profiler, choose_profiler
 from truestep.schedule.plan import Interval, PassLimit, Plan
-from truestep.strategies import Strategy
+from truestep.strategies import ParallelStrategy, Strategy
 from truestep.trainer.assembly import SUMMARY_DEPTHS, as_list, assemble_callbacks, assemble_loggers
-from truestep.trainer.hardware import choose_hardware, set_backend_flags
+from truestep.trainer.hardware import Plugin, choose_hardware, set_backend_flags
 from truestep.trainer.lifecycle import execute
 from truestep.trainer.removed import explains_keywords
 from truestep.trainer.views import TrainerViews
@@ -77,7 +77,7 @@ class Trainer(TrainerViews):
         profiler: Profiler | str | None = None,
         detect_anomaly: bool = False,
         barebones: bool = False,
-        plugins: Any = None,
+        plugins: Plugin | list[Plugin] | None = None,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int | str = 0,
         default_root_dir: PathLike | None = None,
@@ -179,7 +179,7 @@ class Trainer(TrainerViews):
             sync_batchnorm=sync_batchnorm,
             profiler=choose_profiler(profiler),
         )
-        self.strategy, self._devices, self.num_nodes = hardware.strategy, hardware.devices, num_nodes
+        self.strategy, self._devices, self.num_nodes = hardware.strategy, hardware.devices, hardware.num_nodes
         self.fast_dev_run, self.overfit_batches, self.barebones = fast_dev_run, overfit_batches, barebones
         self.enable_autolog_hparams, self._detect_anomaly = enable_autolog_hparams, detect_anomaly
         self.auto_lr_find, self.auto_scale_batch_size = auto_lr_find, auto_scale_batch_size
@@ -240,8 +240,13 @@ class Trainer(TrainerViews):
     ) -> Any:
         """Give each batch's predictions, on the CPU; with several loaders, a list for each."""
         self._attach(model, datamodule, predict=dataloaders)
-        path = self._path_for(ckpt_path, model is None)
-        return execute(self, TrainerFn.PREDICTING, path, weights_only, keep=return_predictions is not False)
+        path, spawns = self._path_for(ckpt_path, model is None), self._run.runtime.start_method is not None
+        if spawns and return_predictions:
+            raise InvalidArgument(
+                "Predictions stay in the processes that a spawning or forking strategy starts. Write them with a "
+                'BasePredictionWriter, or use `strategy="ddp"`.'
+            )
+        return execute(self, TrainerFn.PREDICTING, path, weights_only, return_predictions is not False and not spawns)
 
     def tune(
         self,
@@ -313,7 +318,7 @@ class Trainer(TrainerViews):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
-        return {"num_replicas": self.world_size, "rank": self.global_rank} if self.world_size > 1 else None
+        return self.strategy.distributed_sampler_kwargs if isinstance(self.strategy, ParallelStrategy) else None
 
     def _attach(self, model: Any, datamodule: Any, **loaders: Any) -> None:
         """Connect the module, and say where each kind of data comes from."""

@@ -173,7 +173,7 @@ class TrainerViews:
     @property
     def should_stop(self) -> bool:
         """Set it to stop at the next batch boundary, once `min_epochs` and `min_steps` are met."""
-        return bool(self._run.stop_requests)
+        return bool(self._run.stop_requests or self._run.stopping)
 
     @should_stop.setter
     def should_stop(self, stop: bool) -> None:
@@ -214,7 +214,7 @@ class TrainerViews:
         if not run.plan.limits:
             return math.inf
         feed = feed_for(run, "train")
-        steps = estimate_steps(run.plan, feed.length, *feed.batch_geometry(), ranks=run.runtime.world_size)
+        steps = estimate_steps(run.plan, feed.length, *feed.batch_geometry(), ranks=run.runtime.data_size)
         if steps == math.inf:
             rank_zero_warn(
                 "`estimated_stepping_batches` is -1: this data and these limits do not tell. Give `max_steps`."
@@ -261,7 +261,9 @@ class TrainerViews:
             return False
         last, windows = run.ledger.mark("log").windows, run.clock.windows
         # Other units cannot be foreseen, so there it is the step that follows each row.
-        return self.should_stop or (cadence.passed(last, windows + 1) if cadence.unit == "windows" else last == windows)
+        return bool(run.stopping) or (
+            cadence.passed(last, windows + 1) if cadence.unit == "windows" else last == windows
+        )
 
     def log_row(self, metrics: dict[str, float]) -> None:
         """Write a row to every logger, at the present step."""

@@ -27,6 +27,8 @@ class AsyncCheckpointIO(CheckpointIO):
     older file is deleted, and the next call raises it.
     """
 
+    in_background = True
+
     def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
         if checkpoint_io is not None and not isinstance(checkpoint_io, CheckpointIO):
             raise InvalidArgument(f"`checkpoint_io` must be a CheckpointIO or None, received {checkpoint_io!r}.")
@@ -61,6 +63,10 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def link_checkpoint(self, source: PathLike, target: PathLike) -> None:
         self._queue(partial(self.checkpoint_io.link_checkpoint, self._fixed(source), self._fixed(target)), target)
+
+    def submit(self, save: Callable[[], None], path: PathLike) -> None:
+        self._worker.wait(lambda pending: len(pending) < _MOST_COPIES)
+        self._queue(save, path)
 
     def exists(self, path: PathLike) -> bool:
         changes = [change for change in self._worker.pending() if change.path == _identity(path)]

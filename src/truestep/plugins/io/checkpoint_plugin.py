@@ -1,6 +1,7 @@
 """The interface between the Trainer and wherever checkpoints are kept."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from truestep.checkpoint import storage
@@ -9,6 +10,8 @@ from truestep.utilities.cloud_io import PathLike
 
 class CheckpointIO(ABC):
     """Subclass this, with the three abstract methods, and pass an instance as `Trainer(plugins=...)`."""
+
+    in_background = False
 
     @abstractmethod
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any | None = None) -> None:
@@ -34,6 +37,10 @@ class CheckpointIO(ABC):
             storage.link(source, target)
         else:
             self.save_checkpoint(self.load_checkpoint(source), target)
+
+    def submit(self, save: Callable[[], None], path: PathLike) -> None:
+        """Run a save of sharded tensors to `path`, in its turn."""
+        save()
 
     def exists(self, path: PathLike) -> bool:
         """Whether `path` is taken, or will be when the work already asked for is done."""
