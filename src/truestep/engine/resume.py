@@ -40,7 +40,7 @@ def carry_on(run: Run, progress: dict[str, Any]) -> None:
     elif "train" in progress.get("feeds", {}):
         feed.head_start(progress["feeds"]["train"], first_epoch=not run.clock.epoch)
     restore_randomness(run, progress)
-    if states and run.position.start_random:
+    if progress.get("feeds") and run.position.start_random:
         restore_random(run.position.start_random)
     run.start_time()
     run.hooks.call("on_train_start")
