@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from truestep.data.fingerprint import Witness, fingerprint, matches, witness
-from truestep.data.workers import EndMarked, WorkerCrew
+from truestep.data.workers import EndMarked, WorkerCrew, iterate_shielded
 from truestep.runtime.randomness import RandomState, capture_random, find_generators, restore_random
 from truestep.utilities.rank_zero import rank_zero_only
 
@@ -215,14 +215,14 @@ class StatefulCursor(Cursor):
     _used = False
 
     def _open(self) -> None:
-        self._iterator, self._used = iter(self.loader), True
+        self._iterator, self._used = (iterate_shielded if self.workers else iter)(self.loader), True
 
     def __next__(self) -> Any:
         assert self._iterator is not None
         batch = next(self._iterator, _END)
         if batch is _END and not self.count:
             # The last pass stopped at the stated length, so the loader only now saw its end and rewound.
-            self._iterator = iter(self.loader)
+            self._open()
             batch = next(self._iterator, _END)
         if batch is _END:
             raise StopIteration

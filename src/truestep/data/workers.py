@@ -2,12 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from truestep.runtime.randomness import RandomState, capture_random, find_generators, restore_random
 from truestep.runtime.signals import obey_only_parent
+
+
+def iterate_shielded(loader: Any) -> Iterator[Any]:
+    """`iter(loader)`, with workers that leave signals to the trainer, for a loader that no copy can stand in for."""
+    user_init = loader.worker_init_fn
+    loader.worker_init_fn = partial(_start_worker, user_init)
+    try:
+        return iter(loader)
+    finally:
+        loader.worker_init_fn = user_init
+
+
+def _start_worker(user_init: Callable[[int], None] | None, worker: int) -> None:
+    obey_only_parent()
+    if user_init is not None:
+        user_init(worker)
 
 
 @dataclass(slots=True)
@@ -51,13 +68,11 @@ class WorkerCrew:
     _generators: dict[str, Any] = field(default_factory=dict)
 
     def init(self, worker: int) -> None:
-        obey_only_parent()
         info = get_worker_info()
         assert info is not None
         if isinstance(info.dataset, EndMarked):
             object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self.user_init is not None:
-            self.user_init(worker)
+        _start_worker(self.user_init, worker)
         dataset = info.dataset
         self._generators = find_generators((dataset, self.user_collate))
         if worker in self.states:
