@@ -187,6 +187,22 @@ def test_an_override_of_update_best_and_save_wraps_or_skips_the_save():
     ]
 
 
+def test_an_override_of_should_skip_saving_checkpoint_vetoes_a_save_or_asks_for_one():
+    class Choosy(ModelCheckpoint):
+        def _should_skip_saving_checkpoint(self, trainer):
+            if trainer.state.fn == "validate":
+                return False
+            return trainer.global_step == 4 or super()._should_skip_saving_checkpoint(trainer)
+
+    def make(folder):
+        saving = Choosy(folder, "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+        return make_trainer(callbacks=[saving], num_sanity_val_steps=1)
+
+    make("fitted").fit(Tally(), ones(2), ones(1))
+    make("validated").validate(Tally(), ones(1))
+    assert (names_in("fitted"), names_in("validated")) == (["step=2.ckpt", "step=6.ckpt"], ["step=0.ckpt"])
+
+
 def test_private_helpers_can_be_called():
     trainer = make_trainer()
     trainer.fit(Tally(), ones(2), ones(1))

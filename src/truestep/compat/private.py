@@ -145,10 +145,15 @@ class _TQDMProgressBar:
 
 
 _rank, _write = ModelCheckpoint._rank, ModelCheckpoint._write
+_save_owed, _on_validation_end = ModelCheckpoint._save_owed, ModelCheckpoint.on_validation_end
+
+
+def _overridden(callback: ModelCheckpoint, name: str) -> bool:
+    return getattr(type(callback), name) is not getattr(_ModelCheckpoint, name)
 
 
 class _ModelCheckpoint:
-    """A ranked save goes through `_update_best_and_save`, which sees the ranking as it was before."""
+    """Calls a subclass's `_should_skip_saving_checkpoint`, and its `_update_best_and_save` around a ranked save."""
 
     _last_global_step_saved = 0
     _pending = None
@@ -156,12 +161,29 @@ class _ModelCheckpoint:
     def _monitor_candidates(self: Any, trainer: Trainer) -> dict[str, Tensor]:
         return {name: torch.as_tensor(value) for name, value in self._values(trainer).items()}
 
+    def _should_skip_saving_checkpoint(self: Any, trainer: Trainer) -> bool:
+        fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        return bool(trainer.fast_dev_run or not fitting or self._last_global_step_saved == trainer.global_step)
+
+    def on_validation_end(self: Any, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            _on_validation_end(self, trainer, pl_module)
+        elif _overridden(self, "_should_skip_saving_checkpoint") and self._in_due_epoch(trainer):
+            due = self._save_on_train_epoch_end is False or not self._should_save_on_train_epoch_end(trainer)
+            self._note(trainer, ranked_owed=due, latest_owed=due)
+            self._save_owed(trainer)
+
+    def _save_owed(self: Any, trainer: Trainer) -> None:
+        if _overridden(self, "_should_skip_saving_checkpoint") and self._notes(trainer).get("ranked_owed"):
+            skip = self._should_skip_saving_checkpoint(trainer)
+            self._note(trainer, **{"ranked_owed": False, "latest_owed": False} if skip else {"saved_at": -1})
+        _save_owed(self, trainer)
+
     def _rank(self: Any, trainer: Trainer) -> tuple[str | None, str | None]:
         before = self.state_dict()
         path, evicted = _rank(self, trainer)
-        overridden = type(self)._update_best_and_save is not _ModelCheckpoint._update_best_and_save
-        if path and self.monitor is not None and overridden:
-            self._unranked = before
+        if path and self.monitor is not None and _overridden(self, "_update_best_and_save"):
+            self._unranked = before  # The override sees the ranking as it was, until it calls `super()`.
         return path, evicted
 
     def _write(self: Any, trainer: Trainer, path: str | None, latest: bool, evicted: str | None = None) -> None:
@@ -194,4 +216,4 @@ def attach() -> None:
         for name, value in vars(globals()[f"_{kind.__name__}"]).items():
             if name.endswith("state__") or not name.startswith("__"):
                 setattr(kind, name, value)
-    NEVER_CALLED["ModelCheckpoint"].remove("_update_best_and_save")
+    NEVER_CALLED["ModelCheckpoint"] -= {"_should_skip_saving_checkpoint", "_update_best_and_save"}

@@ -1,6 +1,7 @@
 """Classes that truestep lacks. They can be imported, subclassed and tested for, but not made."""
 
 import functools
+import pkgutil
 from typing import Any, NoReturn
 
 import truestep
@@ -9,6 +10,7 @@ from truestep.utilities.exceptions import MisconfigurationException
 __all__: list[str] = []
 
 _NO_XLA = 'truestep runs on CPUs and GPUs: give `accelerator="auto"`'
+_CLUSTER = "plugins.environments.ClusterEnvironment"
 # The base class, the names, and the nearest thing that works.
 _LACKING = [
     ("strategies.DDPStrategy", "DeepSpeedStrategy", "FSDPStrategy shards parameters, gradients and optimizer state"),
@@ -21,7 +23,8 @@ _LACKING = [
     ("", "convert_zero_checkpoint_to_fp32_state_dict", "Convert a DeepSpeed checkpoint with DeepSpeed's own tools"),
     ("", "ServableModule ServableModuleValidator", "Export the model with `to_onnx` or `to_torchscript`"),
     ("plugins.CheckpointIO", "XLACheckpointIO", "Use TorchCheckpointIO"),
-    ("plugins.ClusterEnvironment", "XLAEnvironment", _NO_XLA),
+    (_CLUSTER, "XLAEnvironment", _NO_XLA),
+    (_CLUSTER, "KubeflowEnvironment LSFEnvironment MPIEnvironment", "Use torchrun, or subclass ClusterEnvironment"),
     ("profilers.Profiler", "XLAProfiler", "Use PyTorchProfiler"),
     ("loggers.Logger", "NeptuneLogger LitLogger", "Use WandbLogger, MLFlowLogger, CometLogger or TensorBoardLogger"),
 ]
@@ -33,8 +36,8 @@ def _stand_in(name: str, base: str, advice: str) -> type:
         raise MisconfigurationException(f"truestep has no {name}. {advice}.")
 
     absent = dict.fromkeys(("is_available", "detect"), staticmethod(lambda: False))
-    parent = functools.reduce(getattr, base.split("."), truestep) if base else object
-    return type(name, (parent,), {"__new__": refuse, "__module__": __name__, **absent})  # type: ignore[arg-type]
+    parent = pkgutil.resolve_name(f"truestep.{base}") if base else object
+    return type(name, (parent,), {"__new__": refuse, "__module__": __name__, **absent})
 
 
 def __getattr__(name: str) -> Any:

@@ -31,6 +31,7 @@ _ELSEWHERE = {
     "core.mixins": "core.hyperparameters",
     "core.mixins.hparams_mixin": "core.hyperparameters",
     "core.saving": "core.hparams_files utilities.cloud_io:get_filesystem",
+    "plugins": "plugins.environments:ClusterEnvironment",
     "serve": "compat.stand_ins",
     "trainer": "runtime.seed:seed_everything",
     "trainer.connectors": "",
