@@ -29,9 +29,8 @@ def loops_of(progress: dict[str, Any], automatic: bool) -> dict[str, Any]:
         counters["ready"] = counters["started"] = clock["epochs"] + in_epoch
     cursors = progress["feeds"].get("train", {}).get("cursors", [])
     loader_states = [cursor["state"] for cursor in cursors if cursor.get("state") is not None]
-    own_steps, no_steps = (clock["steps"], steps), (0, 0)
-    automatic_steps = own_steps if automatic else no_steps
-    manual_steps = no_steps if automatic else own_steps
+    automatic_steps: tuple[float, float] = (clock["steps"], steps) if automatic else (0, 0)
+    manual_steps: tuple[float, float] = (0, 0) if automatic else (clock["steps"], steps)
 
     def evaluation() -> dict[str, Any]:
         return {"state_dict": {}, "batch_progress": {**_tracker(0, 0), "is_last_batch": False}}
