@@ -421,6 +421,16 @@ def test_training_takes_a_sequential_combined_loader():
     assert_results(program, lightning=(RAISES, "does not support"), ours=[[1], [2]])
 
 
+def test_batch_counts_are_of_the_batches_that_run():
+    def program(kit):
+        combined = importlib.import_module(f"{kit.lib.__name__}.utilities").CombinedLoader
+        trainer = kit.make_trainer()
+        trainer.validate(kit.Tally(), combined([ones(3), ones(2)], "min_size"), verbose=False)
+        return trainer.num_val_batches
+
+    assert_results(program, lightning=[3, 2], ours=[2])
+
+
 def test_a_batch_may_be_a_frozen_dataclass():
     @dataclass(frozen=True)
     class Batch:
