@@ -200,7 +200,7 @@ class ModelCheckpoint(Checkpoint):
         missed = not self._untriggered and self._notes(trainer).get("due_in") != trainer.current_epoch
         if self._in_due_epoch(trainer) and (missed or self._should_save_on_train_epoch_end(trainer)):
             self._note(trainer, ranked_owed=True, latest_owed=True)
-        self._save_owed(trainer)
+        self._save_owed(trainer, of_epoch=self._cadence is None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.save_last and (not self._last_model_path or trainer._run.weights_replaced):
@@ -239,7 +239,7 @@ class ModelCheckpoint(Checkpoint):
     def _note(self, trainer: Trainer, **changes: Any) -> None:
         trainer._run.ledger.notes[self._job(trainer._run)] = {**self._notes(trainer), **changes}
 
-    def _save_owed(self, trainer: Trainer) -> None:
+    def _save_owed(self, trainer: Trainer, of_epoch: bool = False) -> None:
         """Write what is owed and can be written at this boundary."""
         run, notes = trainer._run, self._notes(trainer)
         if not notes.get("ranked_owed") or trainer.fast_dev_run:
@@ -249,18 +249,23 @@ class ModelCheckpoint(Checkpoint):
             return
         before = self.state_dict()
         try:
-            path, evicted = self._rank(trainer)
+            # The epoch's means may have replaced the values of the step or validation that made the save due.
+            earlier = {} if of_epoch else run.ledger.notes.get(monitors.BEFORE_EPOCH_END, {})
+            values = {name: torch.tensor(number, dtype=dtype) for name, (number, dtype) in earlier.items()}
+            path, evicted = self._rank(trainer, values)
             self._write(trainer, path, bool(self.save_last and (path or notes["latest_owed"])), evicted)
         except BaseException:
             self._put_back(before)
             run.ledger.notes[self._job(run)] = notes
             raise
 
-    def _rank(self, trainer: Trainer) -> tuple[str | None, str | None]:
+    def _rank(self, trainer: Trainer, earlier: Mapping[str, Tensor]) -> tuple[str | None, str | None]:
         """Enter the present weights in the ranking. Gives their file, if they earn one, and the file that it evicts."""
         run = trainer._run
         self._note(trainer, latest_owed=False)
         reading = monitors.read(run, self.monitor) if self.monitor is not None and self.save_top_k else None
+        if reading and self.monitor is not None and self.monitor in earlier:
+            reading = reading._replace(value=earlier[self.monitor])
         if self.monitor is not None and self.save_top_k and (not reading or reading.boundary != run.clock.windows):
             # Without validation data, a module that could validate may only be missing its validation's names.
             excused = not run.validates and overrides(run.module, "validation_step")
@@ -273,10 +278,10 @@ class ModelCheckpoint(Checkpoint):
             return None, None
         if reading is None:
             evicted = self._best_model_path if self.save_top_k == 1 else None
-            self._best_model_path = self._free_path(trainer, self._values(trainer), evicted)
+            self._best_model_path = self._free_path(trainer, self._values(trainer, earlier), evicted)
             return self._best_model_path, evicted
         evicted = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else None
-        path = self._free_path(trainer, self._values(trainer), evicted)
+        path = self._free_path(trainer, self._values(trainer, earlier), evicted)
         score = reading.value.cpu()
         self.current_score = torch.tensor(self._worst) if score.isnan() else score
         kept = {known: value for known, value in self.best_k_models.items() if known != evicted}
@@ -359,10 +364,10 @@ class ModelCheckpoint(Checkpoint):
     def _may_delete(self, path: str) -> bool:
         return _inside(path, self.dirpath) and path != self._resumed_from
 
-    def _values(self, trainer: Trainer) -> dict[str, Any]:
+    def _values(self, trainer: Trainer, earlier: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
         run = trainer._run
         run.metrics.refresh()
-        values = {"epoch": run.clock.epoch, "step": run.clock.steps, **run.metrics.callback_metrics}
+        values = {"epoch": run.clock.epoch, "step": run.clock.steps, **run.metrics.callback_metrics, **(earlier or {})}
         values = map_tensors(values, lambda tensor: tensor.detach().cpu())
         return run.runtime.broadcast({**values, "epoch": int(values["epoch"]), "step": int(values["step"])})
 

@@ -307,7 +307,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
 
 
 def check_clipping(value: Any, algorithm: Any) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0):
+    if value is not None and (value is True or not isinstance(value, int | float) or not value >= 0):
         raise InvalidArgument(f"`gradient_clip_val` is a number of 0 or more, but received {value!r}.")
     if algorithm is not None and str(algorithm).lower() not in ("norm", "value"):
         raise InvalidArgument(f'`gradient_clip_algorithm` is "norm" or "value", but received {algorithm!r}.')

@@ -13,6 +13,7 @@ from truestep.checkpoint.progress import capture_progress
 from truestep.engine.agreement import agree
 from truestep.engine.evaluate import evaluate, evaluation_mode, in_stage
 from truestep.engine.hooks import MONITORS, SAVERS
+from truestep.engine.monitors import BEFORE_EPOCH_END
 from truestep.engine.schedulers import step_schedulers
 from truestep.engine.states import RunningStage
 from truestep.engine.update import Step
@@ -126,6 +127,8 @@ def _validation_saves(run: Run, last: bool = False) -> None:
 
 
 def _epoch_end_hooks(run: Run) -> None:
+    if not run.metrics.closing:
+        run.ledger.notes[BEFORE_EPOCH_END] = run.metrics.present_values()
     run.metrics.close_pass()
     sync_epoch(run.metrics, run.runtime, run.module)
     run.hooks.call_owed("on_train_epoch_end")
@@ -152,6 +155,7 @@ def _next_epoch(run: Run) -> None:
     clock, position = run.clock, run.position
     clock.epochs = clock.epoch = clock.epoch + 1
     position.in_epoch = position.settling = False
+    run.ledger.notes.pop(BEFORE_EPOCH_END, None)
     run.feeds["train"].close()
     if run.paused and not run.finished():  # The stop request was taken back while the epoch was wound up.
         run.frozen, run.paused = None, False

@@ -116,8 +116,10 @@ def _take_batch(run: Run, batch_idx: int) -> tuple[Any, int, int] | None:
         metrics.batch = batch = run.prepare_batch(item[0], item[2])
         position.settling, metrics.boundary, counts = False, run.clock.windows + 1, (0, 0)
     if batch is not None:
-        metrics.batch_size = samples = int(step.count_samples(batch)) if step.count_samples else batch_size(batch)
-        if samples is None and "samples" in run.counted_units:
+        counted = "samples" in run.counted_units
+        samples = int(step.count_samples(batch)) if step.count_samples else batch_size(batch, any_iterable=counted)
+        metrics.batch_size = samples
+        if samples is None and counted:
             raise MisconfigurationException(
                 "Samples are being counted, but the batch has no tensor. Give the module `count_samples(self, batch)`."
             )

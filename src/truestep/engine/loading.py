@@ -95,7 +95,7 @@ def load(run: Run, kind: str) -> None:
     run.feeds[kind] = feed = Feed(loaders, lengths, resumable=kind == "train")
     feed.equal_shards = equal and feed.keeps_its_length
     if kind == "val" and not loaders.flattened:
-        run.validates = False
+        run.can_validate = False
 
 
 def _prepared(run: Run, kind: str, loader: Any) -> Any:

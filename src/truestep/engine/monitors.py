@@ -14,6 +14,9 @@ from truestep.utilities.rank_zero import rank_zero_warn
 if TYPE_CHECKING:
     from truestep.engine.run import Run
 
+BEFORE_EPOCH_END = "values before the epoch's end"
+"""In the ledger's notes: what a save that was moved behind the epoch's end would have seen."""
+
 
 class MissingMonitorError(MisconfigurationException, RuntimeError):
     """A monitored name that the run does not log."""

@@ -36,7 +36,8 @@ class LightningOptimizer:
             return self._optimizer.step(closure, **kwargs)
         # Third-party optimizers may insist on a closure.
         result = run.step.step_optimizer(self._optimizer, closure or (lambda: None), **kwargs)
-        if not run.step.automatic and run.in_step:
+        # Programs keep an optimizer's steps out of `global_step` by blanking this attribute of Lightning's.
+        if not run.step.automatic and run.in_step and not hasattr(self._optimizer, "_on_after_step"):
             run.clock.steps += 1
         return result
 
@@ -56,6 +57,12 @@ class LightningOptimizer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._optimizer, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is LightningOptimizer and other._optimizer is self._optimizer
+
+    def __hash__(self) -> int:
+        return id(self._optimizer)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return LightningOptimizer, (self._optimizer,)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from truestep.checkpoint.progress import capture_log_positions
 from truestep.checkpoint.snapshot import has_nan
 from truestep.data.feed import Feed
+from truestep.engine.compiled import compiled_step
 from truestep.engine.hooks import Hooks, overrides
 from truestep.engine.states import TrainerState
 from truestep.metrics.store import MetricStore
@@ -79,8 +80,8 @@ class Run:
         self.counted_units: set[str] = set()
         """The units that some cadence relies on."""
         self.monitors_found: set[str] = set()
-        self.validates = False
-        """Whether fitting has validation data to run."""
+        self.can_validate = False
+        """Whether fitting has validation data, and a step for it."""
 
         self.predictions: list[Any] = []
         self.predicted_indices: list[list[Any]] = []
@@ -111,6 +112,7 @@ class Run:
 
     def _start_transient(self) -> None:
         self.hooks = Hooks(self)
+        self.compiler: Callable[..., Any] | None = None
         self.step: Step
         self.prepare_batch: Callable[[Any, int], Any]
         self.last_batch: tuple[Any, Any, int] = (None, None, 0)
@@ -118,7 +120,8 @@ class Run:
         self._time_origin = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("hooks", "step", "prepare_batch", "last_batch")}
+        transient = ("hooks", "compiler", "step", "prepare_batch", "last_batch")
+        return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -137,13 +140,18 @@ class Run:
 
     def bind_step(self, name: str) -> Callable[..., Any]:
         action = f"[Strategy]{type(self.trainer.strategy).__name__}.{name}"
-        return self.timed(action, self.runtime.bind_step(self.module, name))
+        step = self.runtime.bind_step(self.module, name)
+        return self.timed(action, compiled_step(self.compiler, self.module, step) if self.compiler else step)
 
     def start_time(self) -> None:
         self._time_origin = time.monotonic() - self.clock.seconds
 
     def elapsed(self) -> float:
         return time.monotonic() - self._time_origin
+
+    @property
+    def validates(self) -> bool:
+        return self.can_validate and not self.plan.pass_limits["val"].off
 
     @property
     def epoch_length(self) -> float:

@@ -21,7 +21,7 @@ def step_schedulers(run: Run, interval: str, *, plateau: bool) -> None:
         if plateau:
             assert config.monitor is not None
             monitors.require(run, config.monitor, type(config.scheduler).__name__, config.strict)
-        if not run.ledger.due(job, config.cadence):
+        if not run.ledger.due(job, config.cadence, in_this_fit=True):
             continue
         if plateau:
             if (reading := monitors.consume(run, str(config.monitor), job)) is None:

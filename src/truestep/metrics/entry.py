@@ -84,7 +84,8 @@ class Entry:
             self.total = total
 
     def step_value(self) -> Tensor | None:
-        return None if self.value is None else as_tensor(self.value, self.dtype, isinstance(self.value, int))
+        wide = torch.promote_types(self.dtype, torch.float32)
+        return None if self.value is None else as_tensor(self.value, wide, isinstance(self.value, int))
 
     def epoch_value(self) -> Tensor | None:
         if self.metric is not None:

@@ -38,6 +38,11 @@ class MetricStore:
         self.serial = 0
         self.clear()
 
+    def abandon(self) -> None:
+        """End the passes that an exception cut short, so that their metric objects start afresh."""
+        self.end_pass()
+        self.end_pass()
+
     def clear(self) -> None:
         self.loader: int | None = None
         self.batch: Any = None
@@ -176,6 +181,12 @@ class MetricStore:
 
     def present(self, value: Any) -> Reading:
         return Reading(torch.as_tensor(value).detach().squeeze(), self.boundary, -1 - self.boundary)
+
+    def present_values(self) -> dict[str, tuple[float, torch.dtype]]:
+        """The values of the present boundary, as plain data."""
+        self.refresh()
+        current = {name: r.value for name, r in self._readings.items() if r.boundary == self.boundary}
+        return {name: (v.item(), v.dtype) for name, v in current.items() if self.callback_metrics.get(name) is v}
 
     def names(self) -> set[str]:
         """What can be monitored now, or when this training epoch ends."""

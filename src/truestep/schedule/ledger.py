@@ -20,9 +20,14 @@ class Ledger:
         """The clock when the job was last served."""
         return self._marks.get(job, self._opened)
 
-    def due(self, job: str, cadence: Cadence) -> bool:
+    def due(self, job: str, cadence: Cadence, *, in_this_fit: bool = False) -> bool:
         """Whether the job is due. It stays so until it is served."""
-        return cadence.due(self._marks.get(job, self._opened), self.clock)
+        origin = self._marks.get("fit") if in_this_fit else None
+        return cadence.due(self._marks.get(job, self._opened), self.clock, origin)
+
+    def begin_fit(self) -> None:
+        """A job that is new in this fit owes nothing for the earlier ones."""
+        self._opened = self._marks["fit"] = self.clock.copy()
 
     def serve(self, job: str) -> None:
         self._marks[job] = self.clock.copy()

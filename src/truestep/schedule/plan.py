@@ -1,6 +1,7 @@
 """The limits and cadences of a run. Asked at a boundary, the plan says what is due."""
 
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
@@ -24,6 +25,7 @@ class PassLimit:
 
     @classmethod
     def parse(cls, value: Any, name: str) -> "PassLimit":
+        value = _plain(value)
         if isinstance(value, float) and 0 <= value <= 1:
             return cls(name, fraction=value)
         if isinstance(value, float) and not value.is_integer():
@@ -78,7 +80,7 @@ class Plan:
         self.check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        super().__setattr__(name, _plain(value) if name in _ARGUMENTS else value)
         if name in _ARGUMENTS and hasattr(self, "log_cadence"):
             self._read_arguments()
 
@@ -142,6 +144,12 @@ class Plan:
         pair = f"`val_check_interval={interval!r}` and `check_val_every_n_epoch={every!r}`"
         if every is None and isinstance(interval, float) and interval < 1:
             raise InvalidArgument(f"{pair}: a fraction needs epochs to count in. Give an int, or a string with a unit.")
+        budget, at_end = self.pass_limits["train"].budget, isinstance(interval, float) and interval == 1
+        if budget and budget.unit != "steps" and self.val_cadence is None and not at_end:
+            raise InvalidArgument(
+                f"`val_check_interval={interval!r}` needs the length of an epoch, which `limit_train_batches="
+                f'{self.limit_train_batches!r}` leaves open. Give it a unit, as in "500 steps".'
+            )
         every_is_interval = every is not None and parse_cadence(every, "", "epochs").unit != "epochs"
         counts_across_epochs = self.val_cadence is not None and self.val_cadence.unit != "seconds"
         if (every_is_interval and interval != 1.0) or (counts_across_epochs and self.val_epochs != 1):
@@ -213,6 +221,13 @@ class Plan:
 
     def reload_due(self, loaded_in: float, epoch: int) -> bool:
         return 0 < self.reload_epochs <= epoch - loaded_in
+
+
+def _plain(value: Any) -> Any:
+    """A bool or one of NumPy's numbers as a Python int or float."""
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
 
 
 _ARGUMENTS = frozenset(field.name for field in fields(Plan))

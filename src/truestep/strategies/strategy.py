@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from truestep.accelerators import Accelerator
+from truestep.engine.optimizers import LRSchedulerConfig, configure_optimizers
 from truestep.plugins import CheckpointIO, Precision
 from truestep.runtime.runtime import Runtime
 
@@ -69,6 +70,18 @@ class Strategy(ABC):
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return self._run.optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[LRSchedulerConfig]:
+        return self._run.schedulers
+
+    @lr_scheduler_configs.setter
+    def lr_scheduler_configs(self, configs: list[LRSchedulerConfig]) -> None:
+        self._run.schedulers = configs
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        """Call `configure_optimizers` again, and go on with what it returns."""
+        configure_optimizers(trainer._run)
 
     def connect(self, model: Any) -> None:
         """Attach a module outside a run, so that `trainer.save_checkpoint` can save it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -100,8 +101,10 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
     """Everything before the loop. Gives the progress that a fit is to carry on from."""
     run, module, fitting = trainer._run, trainer._run.module, trainer.state.fn is TrainerFn.FITTING
     run.training_began = run.rescued = run.in_step = run.replaying = False
-    run.feeds.clear()
+    for kind in ("train", "val") if fitting else (_STAGES[TrainerFn(str(run.state.fn))].dataloader_prefix,):
+        run.feeds.pop(kind, None)
     run.hooks.clear()
+    run.metrics.abandon()
     if overrides(module, "configure_callbacks") and (brought := run.hooks.call_module("configure_callbacks")):
         run.callbacks[:] = with_module_callbacks(run.callbacks, brought)
     for callback in run.callbacks:
@@ -148,7 +151,7 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
     prepare_metric_objects(module, run.runtime)
     run.prepare_batch = batch_preparer(run, run.runtime.device)
     if fitting:
-        run.validates = _has_validation(run)
+        run.can_validate = _has_validation(run)
         configure_optimizers(run)
         run.hooks.call("on_fit_start")
     if run.loggers and trainer.enable_autolog_hparams:
@@ -170,6 +173,12 @@ def _check(run: Run) -> None:
         refuse_removed_hooks(owner)
     for owner in (run.datamodule, run.profiler, run.io, run.runtime.precision, run.trainer.strategy, *run.loggers):
         refuse_private_overrides(owner)
+    for step in {"train": ("training", "validation"), "val": ("validation",)}.get(kind, (kind,)):
+        if "dataloader_iter" in inspect.signature(getattr(module, f"{step}_step")).parameters:
+            raise MisconfigurationException(
+                f"`{name}.{step}_step` takes `dataloader_iter`, which is not supported. Take `(batch, batch_idx)`, "
+                "and let the loader group the batches that one step needs."
+            )
     needed = {"train": ("training_step", "configure_optimizers"), "val": ("validation_step",), "test": ("test_step",)}
     for method in needed.get(kind, ()):
         if not overrides(module, method):
@@ -202,13 +211,17 @@ def _begin_fit(run: Run) -> None:
     """A later fit on the same Trainer goes on counting, and starts a new epoch."""
     plan, clock, old = run.plan, run.clock, run.position
     plan.check()
+    if plan.min_epochs is None and plan.min_steps is None:
+        plan.min_epochs = 0
     if plan.max_epochs is None:
         bounded = plan.limits or any(getattr(callback, "_duration", None) is not None for callback in run.callbacks)
         if not bounded:
             rank_zero_warn("No limit was given, so `max_epochs` is 1000. To train without end, give `max_epochs=-1`.")
         plan.max_epochs = -1 if bounded else 1000
     clock.epoch = clock.epochs
+    run.ledger.begin_fit()
     run.position = Position(validated_at=old.validated_at)
+    run.can_validate = has_source(run, "val") and overrides(run.module, "validation_step")
     run.stop_requests.clear()
     run.stopping.clear()
     run.monitors_found.clear()
@@ -219,7 +232,7 @@ def _has_validation(run: Run) -> bool:
     has_data, has_step = has_source(run, "val"), overrides(run.module, "validation_step")
     if has_data and not has_step:
         rank_zero_warn("There is validation data but no `validation_step`, so there is no validation.")
-    return has_data and has_step and not run.plan.pass_limits["val"].off
+    return has_data and has_step
 
 
 def _call_everyone(run: Run, hook: str) -> None:

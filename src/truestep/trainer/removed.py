@@ -72,7 +72,7 @@ _HOOKS = {
     "tbptt_split_batch": "manual optimization",
 }
 _PARAMETERS = {
-    "training_step": ("optimizer_idx", "hiddens", "dataloader_iter"),
+    "training_step": ("optimizer_idx", "hiddens"),
     "on_train_batch_start": ("dataloader_idx", "unused"),
     "on_train_batch_end": ("dataloader_idx", "unused"),
     "on_train_epoch_end": ("outputs",),

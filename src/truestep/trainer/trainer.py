@@ -22,6 +22,7 @@ from truestep.engine.states import TrainerFn
 from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
 from truestep.profilers import Profiler, choose_profiler
+from truestep.schedule.cadence import parse_cadence
 from truestep.schedule.plan import Interval, PassLimit, Plan
 from truestep.strategies import ParallelStrategy, Strategy
 from truestep.trainer.assembly import SUMMARY_DEPTHS, as_list, assemble_callbacks, assemble_loggers
@@ -96,11 +97,12 @@ class Trainer(TrainerViews):
             )
         if model_registry is not None:
             raise InvalidArgument("`model_registry` is not supported. Give ModelCheckpoint a remote `dirpath`.")
-        if weights_summary not in SUMMARY_DEPTHS or (weights_summary is None and enable_model_summary):
+        if weights_summary not in list(SUMMARY_DEPTHS) or (weights_summary is None and enable_model_summary):
             raise InvalidArgument(
                 f'`weights_summary` is "top", "full" or None, which contradicts `enable_model_summary=True`; '
                 f"received {weights_summary!r}."
             )
+        fast_dev_run = False if fast_dev_run is None else fast_dev_run
         if not isinstance(fast_dev_run, int) or fast_dev_run < 0:
             raise InvalidArgument(f"`fast_dev_run` is True or a number of batches, but received {fast_dev_run!r}.")
         check_clipping(gradient_clip_val, gradient_clip_algorithm)
@@ -156,6 +158,8 @@ class Trainer(TrainerViews):
         if max_time is not None:
             if any(isinstance(callback, Timer) and callback._duration is not None for callback in given):
                 raise InvalidArgument("Give `max_time` or a Timer with a duration, not both.")
+            if parse_cadence(max_time, "max_time").unit != "seconds":
+                raise InvalidArgument(f"`max_time={max_time!r}` is not a time. Give other units in `max_steps`.")
             given.append(Timer(max_time))
         if stochastic_weight_avg and not any(isinstance(callback, WeightAveraging) for callback in given):
             given.append(StochasticWeightAveraging())
@@ -177,7 +181,7 @@ class Trainer(TrainerViews):
             overfit=overfit,
             shard_data=use_distributed_sampler,
             sync_batchnorm=sync_batchnorm,
-            profiler=choose_profiler(profiler),
+            profiler=choose_profiler(profiler or None),
         )
         self.strategy, self._devices, self.num_nodes = hardware.strategy, hardware.devices, hardware.num_nodes
         self.fast_dev_run, self.overfit_batches, self.barebones = fast_dev_run, overfit_batches, barebones
@@ -323,8 +327,16 @@ class Trainer(TrainerViews):
     def _attach(self, model: Any, datamodule: Any, **loaders: Any) -> None:
         """Connect the module, and say where each kind of data comes from."""
         run, first = self._run, next(iter(loaders))
+        if run.state.status == "running" and run.state.fn == "fit" and run.position.in_epoch:
+            raise MisconfigurationException(
+                "The Trainer was called inside an epoch of its own `fit`. Use a second Trainer on a copy of the model."
+            )
         if model is None and first != "train":
             model = run.module
+        elif hasattr(model, "dynamo_ctx"):
+            model, run.compiler = model._orig_mod, model.dynamo_ctx
+        else:
+            run.compiler = None
         if not isinstance(model, LightningModule):
             foreign = " It derives from Lightning's own class." * ("LightningModule" in str(type(model).__mro__))
             raise InvalidArgument(f"`model` must be a truestep LightningModule, not {type(model).__name__}.{foreign}")

@@ -202,6 +202,18 @@ class TrainerViews:
         return self._run.epoch_length if "train" in self._run.feeds else math.inf
 
     @property
+    def val_check_batch(self) -> float | None:
+        """The batches between two validations, or None when they are counted in another unit."""
+        interval, length = self.val_check_interval, self.num_training_batches
+        if isinstance(interval, float) and interval <= 1:
+            return length if length == math.inf else max(1, int(length * interval))
+        return interval if isinstance(interval, int | float) else None
+
+    @val_check_batch.setter
+    def val_check_batch(self, batches: float) -> None:
+        self.val_check_interval = 1.0 if batches == math.inf else int(batches)
+
+    @property
     def num_sanity_val_batches(self) -> list[float]:
         return [min(count, self._run.plan.sanity_batches) for count in self.num_val_batches]
 
