@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 LAUNCHERS = {"Lightning": [sys.executable], "truestep": [sys.executable, "-m", "truestep", "run"]}
@@ -25,38 +24,37 @@ SETTINGS = {
 }
 
 
-def run(launcher: list[str], program: Path) -> tuple[object, float]:
-    """The program's result and the seconds that its process took, in a folder of its own."""
+def run(launcher: list[str], program: Path) -> tuple[object, float, float]:
+    """The program's result, and its process's seconds by the clock and on the CPU. It runs in a folder of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
+        began = os.times()
         done = subprocess.run(
             [*launcher, str(program)], cwd=folder, env=os.environ | SETTINGS, capture_output=True, text=True
         )
-        seconds = time.perf_counter() - began
+        _, _, user, system, seconds = (now - then for now, then in zip(os.times(), began, strict=True))
     try:
         done.check_returncode()
-        return json.loads(done.stdout.rstrip().rpartition("\n")[2]), seconds
+        return json.loads(done.stdout.rstrip().rpartition("\n")[2]), seconds, user + system
     except (subprocess.CalledProcessError, ValueError) as error:
         raise RuntimeError(f"{error}\n{done.stderr[-3000:]}") from None
 
 
 def compare(program: Path, repeats: int) -> bool:
     """Print the program's row. The libraries take turns, and each is given its shortest time."""
-    runs: dict[str, list[tuple[object, float]]] = {library: [] for library in LAUNCHERS}
+    runs: dict[str, list[tuple[object, float, float]]] = {library: [] for library in LAUNCHERS}
     for library in repeats * list(LAUNCHERS):
         try:
             runs[library].append(run(LAUNCHERS[library], program))
         except RuntimeError as error:
-            print(f"| {program.stem} | FAILS on {library} | | | |\n{error}", flush=True)
+            print(f"| {program.stem} | FAILS on {library} | | | | |\n{error}", flush=True)
             return False
-    results = [result for each in runs.values() for result, _ in each]
+    results = [result for each in runs.values() for result, *_ in each]
     same = all(result == results[0] for result in results)
-    theirs, ours = (min(seconds for _, seconds in each) for each in runs.values())
-    verdict = "same" if same else "DIFFER"
-    print(f"| {program.stem} | {verdict} | {theirs:.1f} s | {ours:.1f} s | {ours / theirs:.2f} |", flush=True)
+    times = [f"{min(one[column] for one in each):.1f} s" for column in (1, 2) for each in runs.values()]
+    print(f"| {program.stem} | {'same' if same else 'DIFFER'} | {' | '.join(times)} |", flush=True)
     if not same:
         for library, each in runs.items():
-            print(f"{library}: {[result for result, _ in each]}")
+            print(f"{library}: {[result for result, *_ in each]}")
     return same
 
 
@@ -70,7 +68,7 @@ def main() -> int:
     programs = [program.resolve() for program in programs if args.only in program.name]
     if not programs or args.repeats < 1:
         parser.error("there is nothing to run: check `--only` and `--repeats`")
-    print("| Program | Numbers | Lightning | truestep | Ratio |\n|---|---|---|---|---|")
+    print("| Program | Numbers | Lightning | truestep | Lightning, CPU | truestep, CPU |\n|---|---|---|---|---|---|")
     outcomes = [compare(program, args.repeats) for program in programs]
     return int(not all(outcomes))
 

@@ -173,15 +173,15 @@ class _ModelCheckpoint:
             self._note(trainer, ranked_owed=due, latest_owed=due)
             self._save_owed(trainer)
 
-    def _save_owed(self: Any, trainer: Trainer) -> None:
+    def _save_owed(self: Any, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if _overridden(self, "_should_skip_saving_checkpoint") and self._notes(trainer).get("ranked_owed"):
             skip = self._should_skip_saving_checkpoint(trainer)
             self._note(trainer, **{"ranked_owed": False, "latest_owed": False} if skip else {"saved_at": -1})
-        _save_owed(self, trainer)
+        _save_owed(self, trainer, *args, **kwargs)
 
-    def _rank(self: Any, trainer: Trainer) -> tuple[str | None, str | None]:
+    def _rank(self: Any, trainer: Trainer, *args: Any, **kwargs: Any) -> tuple[str | None, str | None]:
         before = self.state_dict()
-        path, evicted = _rank(self, trainer)
+        path, evicted = _rank(self, trainer, *args, **kwargs)
         if path and self.monitor is not None and _overridden(self, "_update_best_and_save"):
             self._unranked = before  # The override sees the ranking as it was, until it calls `super()`.
         return path, evicted
