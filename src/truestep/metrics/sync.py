@@ -1,5 +1,8 @@
 """Reducing logged values over ranks: by name, as sums and weights, whichever ranks logged them and in what order."""
 
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +13,37 @@ from truestep.metrics.entry import Entry
 from truestep.metrics.objects import metrics_in
 from truestep.metrics.settings import Settings
 from truestep.metrics.store import MetricStore
-from truestep.runtime.distributed import gather_metric_state
+from truestep.runtime.containers import map_tensors
+from truestep.runtime.distributed import for_the_wire
+from truestep.runtime.job import JOB
 from truestep.runtime.runtime import Runtime
 
 
 def prepare_metric_objects(module: Module, runtime: Runtime) -> None:
     """Have torchmetrics gather its states in a way that takes empty shards, and counts each row once."""
     for metric in metrics_in(module).values() if runtime.world_size > 1 else ():
-        metric.dist_sync_fn = metric.dist_sync_fn or gather_metric_state
-        metric.process_group = metric.process_group or runtime.data_group
+        vars(metric)["_sync_dist"] = partial(_join_states, metric, runtime.counts)
+
+
+def _join_states(metric: Any, counts: bool, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+    """One message for all of a metric's states. torchmetrics sends one for each item of a list, so one for each batch."""
+    reduce = partial(type(metric)._sync_dist, metric)
+    if process_group or metric.process_group or metric.dist_sync_fn or JOB.control is None:
+        reduce(dist_sync_fn, process_group=process_group)
+        return
+    messages = JOB.roll_call(("value", map_tensors(metric.metric_state, for_the_wire) if counts else None))
+    states = [map_tensors(m[1], lambda tensor: tensor.to(metric.device)) for m in messages if m and m[1] is not None]
+    of_ranks = {}
+    for name, own in metric.metric_state.items():
+        parts = [state[name] for state in states]
+        if any(isinstance(part, list) for part in parts):
+            items = [item for part in parts for item in (part if isinstance(part, list) else [part])]
+            if all(isinstance(item, Tensor) for item in items):  # A metric gathers anything else itself.
+                setattr(metric, name, items)
+        elif parts:
+            setattr(metric, name, own := own.view_as(own))  # Two states may be one tensor.
+            of_ranks[id(own)] = parts
+    reduce(lambda tensor, group: of_ranks.get(id(tensor), [tensor]))
 
 
 def sync_epoch(store: MetricStore, runtime: Runtime, module: Module) -> None:
@@ -34,6 +59,8 @@ def sync_epoch(store: MetricStore, runtime: Runtime, module: Module) -> None:
         key: state for *_, states in reports for key, state in states.items() if state["serial"] != state["synced"]
     }
     metrics = metrics_in(module)
+    for metric in metrics.values():
+        metric._computed = None  # A rank that had no rows would answer from its cache, and leave the others waiting.
     for key, state in changed.items():
         entry = _local_entry(store, key, state["settings"], state["dtype"])
         entry.synced = entry.serial = store.serial = store.serial + 1
@@ -89,6 +116,40 @@ class StepValues:
             if parts := [(value, weight) for rank, value, weight in column if weight and entry.settings.includes(rank)]:
                 entry.value, entry.boundary = _reduced(parts, entry.settings.reduction), store.boundary
                 entry.step_synced = entry.serial = store.serial = store.serial + 1
+
+
+class EvaluationRows:
+    """The step rows of one evaluation. From the first synced value on, they wait until every rank is through."""
+
+    def __init__(self, store: MetricStore, runtime: Runtime, write: Callable[[dict[str, float], int], None]) -> None:
+        self.store, self.runtime, self.write = store, runtime, write
+        self.batches = Counter[int]()
+        self.waiting: list[tuple[dict[str, float], int, tuple[int, int], dict[str, Settings]]] = []
+        self.values: dict[tuple[str, int, int], tuple[float, float]] = {}
+
+    def add(self, loader: int, step: int) -> None:
+        store, row, place, synced = self.store, self.store.step_row(), (loader, self.batches[loader]), {}
+        self.batches[loader] += 1
+        for entry in store.entries.values() if row and self.runtime.world_size > 1 else ():
+            if entry.settings.sync and entry.settings.on_step and entry.step_name in row:
+                synced[entry.step_name] = entry.settings
+                if self.runtime.counts and entry.step_synced != entry.serial:
+                    entry.step_synced = entry.serial
+                    self.values[entry.step_name, *place] = (row[entry.step_name], float(entry.step_weight or 1))
+        if synced or self.waiting:
+            self.waiting.append((row, step, place, synced))
+        else:
+            self.write(row, step)
+
+    def flush(self) -> None:
+        """Every rank calls this at the same point."""
+        of_ranks = list(enumerate(self.runtime.gather_objects(self.values)))
+        for row, step, place, synced in self.waiting:
+            for name, settings in synced.items():
+                key = (name, *place)
+                if parts := [values[key] for rank, values in of_ranks if key in values and settings.includes(rank)]:
+                    row[name] = _reduced(parts, settings.reduction)
+            self.write(row, step)
 
 
 def _reduced(parts: list[tuple[float, float]], reduction: str) -> float:

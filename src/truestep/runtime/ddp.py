@@ -133,7 +133,7 @@ class DDPRuntime(DistributedRuntime):
     def backward_without_loss(self) -> bool:
         loss, self._stand_in_loss = self._stand_in_loss, None
         if loss is not None:
-            loss.backward()
+            (self.precision.scaler.scale(loss) if self.precision.scaler else loss).backward()
         return loss is not None
 
     def sync_gradients(self) -> bool:

@@ -1,6 +1,7 @@
 """Several processes: their collectives, which also hold when some ranks have run out of evaluation data."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from itertools import groupby
 from typing import Any, TypeVar
@@ -10,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truestep.runtime.cluster import ClusterEnvironment
-from truestep.runtime.job import JOB
+from truestep.runtime.job import JOB, OUT_OF_STEP
 from truestep.runtime.precision import Precision
 from truestep.runtime.runtime import Runtime
 from truestep.runtime.seed import reset_seed
-from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class DistributedRuntime(Runtime):
         """Before the groups exist, and after a failure, no operation waits for another rank."""
         self.uneven = False
         """Whether ranks may be at different batches, so that each collective starts with a roll call."""
+        self.have_rows, self.collectives_before = [True], 0
         self.take_rank()
 
     def take_rank(self) -> None:
@@ -77,7 +79,7 @@ class DistributedRuntime(Runtime):
         if self.alone:
             return [numbers]
         gathered = torch.empty(self.world_size * len(numbers), dtype=torch.float64, device="cpu")
-        dist.all_gather_single(gathered, torch.tensor(numbers, dtype=torch.float64, device="cpu"), JOB.control)
+        JOB.meet(dist.all_gather_single, gathered, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
         return gathered.view(self.world_size, -1).tolist()
 
     def gather_objects(self, value: T) -> list[T]:
@@ -87,13 +89,11 @@ class DistributedRuntime(Runtime):
         return {rank: message[1] for rank, message in enumerate(self._roll_call(("value", value))) if message}
 
     def _roll_call(self, message: tuple[str, Any] | None) -> list[Any]:
-        messages: list[Any] = [None] * self.world_size
-        with torch.inference_mode(False):
-            dist.all_gather_object(messages, message, JOB.control)
-        return messages
+        return JOB.roll_call(message)
 
     def begin_evaluation(self, module: torch.nn.Module, equal_shards: bool) -> None:
-        self.uneven = not self.alone
+        self.uneven = not self.alone and (self.sharded or not equal_shards)
+        self.collectives_before = 0 if self.alone else JOB.collectives()
 
     def await_other_shards(self) -> None:
         while self.uneven and any(messages := self._roll_call(None)):
@@ -105,13 +105,37 @@ class DistributedRuntime(Runtime):
     def end_evaluation(self) -> None:
         self.uneven = False
 
+    def any_rows(self, has_rows: bool) -> bool:
+        begun = 0 if self.alone or self.sharded else JOB.collectives() - self.collectives_before
+        reports = self.gather_objects((has_rows, begun))
+        # A device's collective does not block its host, so one that no other rank joined would meet a later one.
+        if any(count != begun for _, count in reports):
+            raise MisconfigurationException(OUT_OF_STEP)
+        self.have_rows = [has for has, _ in reports]
+        return any(self.have_rows)
+
+    def call_after_shards(self, hook: Callable[[], Any]) -> None:
+        """A rank with no rows has nothing to add, so where the hook fails on that, the others gather without it."""
+        if self.alone or all(self.have_rows):
+            hook()
+            return
+        self.uneven = True
+        try:
+            hook()
+        except Exception as error:
+            if self.have_rows[self.rank]:
+                raise
+            warnings.warn(f"Rank {self.rank} had no rows, and leaves a hook to the others: {error!r}", stacklevel=1)
+        self.await_other_shards()
+        self.uneven = False
+
     def barrier(self, patient: bool = False) -> None:
         if patient and not self.alone:
-            dist.monitored_barrier(JOB.control, _PATIENCE)
+            JOB.meet(dist.monitored_barrier, timeout=_PATIENCE)
         elif self.uneven:
             self.gather_objects(None)
         elif not self.alone:
-            dist.barrier(JOB.control)
+            JOB.meet(dist.barrier)
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.alone:
@@ -120,7 +144,7 @@ class DistributedRuntime(Runtime):
             return self._gather_present(value if self.rank == source else None).get(source, value)  # type: ignore[return-value]
         box = [value]
         with torch.inference_mode(False):
-            dist.broadcast_object_list(box, source, JOB.control)
+            JOB.meet(dist.broadcast_object_list, box, source)
         return box[0]
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
@@ -141,7 +165,7 @@ class DistributedRuntime(Runtime):
             return tensor
         tensor = tensor.contiguous()
         if self.uneven and group is None:
-            parts = [part.to(tensor.device) for part in self.gather_objects(_for_the_wire(tensor))]
+            parts = [part.to(tensor.device) for part in self.gather_objects(for_the_wire(tensor))]
         else:
             parts = self._gather_on_device(tensor, group, sync_grads)
         if all(part.shape == parts[0].shape for part in parts):
@@ -182,16 +206,7 @@ class DistributedRuntime(Runtime):
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
-def gather_metric_state(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    """torchmetrics' `dist_sync_fn`. Its own cannot take the empty state of a rank that had no rows."""
-    parts: list[Any] = [None] * dist.get_world_size(group)
-    with torch.inference_mode(False):
-        own_group = JOB.control if group in (None, dist.group.WORLD) else group
-        dist.all_gather_object(parts, _for_the_wire(tensor), own_group)
-    return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]
-
-
-def _for_the_wire(tensor: Tensor) -> Tensor:
+def for_the_wire(tensor: Tensor) -> Tensor:
     # A view would be pickled with all of its storage.
     return tensor.detach().to("cpu", copy=True)
 

@@ -2,11 +2,14 @@
 
 import atexit
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -22,6 +25,13 @@ _PARENT = "TRUESTEP_PARENT_PID"
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3.0
 """How long a rank has to notice another's failure by itself, and so to save and clean up, before it is ended."""
+_STUCK_SECONDS = 5.0
+OUT_OF_STEP = (
+    "The ranks are out of step: one called a torch.distributed collective or a backward pass that another did not. "
+    "In evaluation the ranks may have unequal numbers of batches, so use `self.all_gather` or `trainer.strategy`'s "
+    "collectives there, which allow for that. Elsewhere every rank makes each such call, `save_checkpoint` and "
+    "`manual_backward` included."
+)
 
 
 class Job:
@@ -39,6 +49,9 @@ class Job:
         self._world: Any = None
         self._saving: Any = None
         self._store: Any = None
+        self._met = (0, 0)
+        """How many meetings are over, and how many collectives the default group had seen at the last one."""
+        self._waiting: tuple[int, int] | None = None
 
     def launch(self, cluster: ClusterEnvironment, devices: int) -> None:
         """Run this program again for each other device of the node."""
@@ -62,13 +75,8 @@ class Job:
         """Make the process groups, or take up those that exist."""
         size = cluster.world_size()
         if not dist.is_initialized():
-            added = {"MASTER_ADDR": cluster.main_address, "MASTER_PORT": str(cluster.main_port)}
-            added = {name: value for name, value in added.items() if name not in os.environ}
-            os.environ.update(added)
-            device_id = device if device.type == "cuda" else None
-            dist.init_process_group(backend, "env://", timeout, size, cluster.global_rank(), device_id=device_id)
-            for name in added:
-                del os.environ[name]
+            store, device_id = _open_store(cluster, timeout), device if device.type == "cuda" else None
+            dist.init_process_group(backend, None, timeout, size, cluster.global_rank(), store, device_id=device_id)
             self.made_group = True
             atexit.register(self._leave_group, os.getpid())
         if dist.get_world_size() != size:
@@ -77,6 +85,25 @@ class Job:
             self._world, self._calls, self._saving = dist.group.WORLD, 0, None
             self.control = dist.new_group(backend="gloo", timeout=timeout)
             self._store = self._world.get_group_store().clone()
+            self._met = (0, self.collectives())
+
+    def collectives(self) -> int:
+        """How many collectives this rank has begun in the default group."""
+        return int(self._world._get_sequence_number_for_group())
+
+    def meet(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Run a collective in the control group, and let the watchers see if another rank can never get here."""
+        meetings, before = self._met
+        self._waiting = (meetings, (now := self.collectives()) - before)
+        collective(*args, group=self.control, **kwargs)
+        self._waiting, self._met = None, (meetings + 1, now)
+
+    def roll_call(self, message: tuple[str, Any] | None) -> list[Any]:
+        """Every rank's message, which is None from one that only waits for the others."""
+        messages: list[Any] = [None] * dist.get_world_size()
+        with torch.inference_mode(False):
+            self.meet(dist.all_gather_object, messages, message)
+        return messages
 
     def saving_group(self) -> Any:
         """A group for sharded saves, which may run on another thread."""
@@ -112,9 +139,14 @@ class Job:
         return self.first_error or report
 
     def _watch_ranks(self, ended: threading.Event) -> None:
-        key, report = f"truestep/failure/{self._calls}", None
-        while report is None and not ended.wait(_POLL_SECONDS):
+        key, report, met, since = f"truestep/failure/{self._calls}", None, self._met, time.monotonic()
+        # One server answers all ranks, so in a large job they ask less often.
+        while report is None and not ended.wait(_POLL_SECONDS * max(1, dist.get_world_size() / 128)):
+            if met != self._met:
+                met, since = self._met, time.monotonic()
             try:
+                if time.monotonic() - since > _STUCK_SECONDS and self._is_stuck():
+                    self._publish(OUT_OF_STEP)
                 report = self._store.get(key).decode() if self._store.check([key]) else None
             except RuntimeError:
                 report = "The first rank, or its launcher, is gone."
@@ -122,6 +154,15 @@ class Job:
             self.first_error = report
             if not ended.wait(_GRACE_SECONDS):
                 self._abort(report)
+
+    def _is_stuck(self) -> bool:
+        """Whether this rank is in a collective of the default group that another passed by, on its way to a meeting."""
+        if waiting := self._waiting:
+            self._store.set("truestep/waiting", "{} {}".format(*waiting))
+            return False
+        begun, (meetings, before) = self.collectives(), self._met
+        theirs = self._store.get("truestep/waiting").split() if self._store.check(["truestep/waiting"]) else (-1, 0)
+        return int(theirs[0]) == meetings and int(theirs[1]) < begun - before
 
     def _watch_children(self) -> None:
         while not (failed := [(rank, child) for rank, child in enumerate(self._children, 1) if child.poll()]):
@@ -157,6 +198,32 @@ class Job:
                     self._abort(f"It ended with status {status}.")
 
 
+def _open_store(cluster: ClusterEnvironment, timeout: timedelta) -> Any:
+    """The key-value store through which the ranks find each other. A job on one machine keeps it off the network."""
+    address, port, rank, size = cluster.main_address, cluster.main_port, cluster.global_rank(), cluster.world_size()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.TCPStore(address, port, size, False, timeout)
+        return dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+    listener = socket.create_server((address, port), backlog=size).detach() if address == "127.0.0.1" and not rank else None
+    return dist.TCPStore(address, port, size, not rank, timeout, multi_tenant=True, master_listen_fd=listener)
+
+
+def _name_of_attempt(store: Any, rank: int, size: int) -> str:
+    """torchrun's store outlives a restart, with dead ranks' addresses in it, and its agents count restarts apart."""
+    if rank:
+        name: str = store.get(f"truestep/attempt/{store.add('truestep/askers', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + store.timeout.total_seconds()
+    while store.add(name, 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Only {store.add(name, 0) + 1} of {size} ranks have started.")
+        for answered in range(answered + 1, store.add("truestep/askers", 0) + 1):  # noqa: B020
+            store.set(f"truestep/attempt/{answered}", name)
+        time.sleep(0.01)
+    return name
+
+
 def share_cores(devices: int) -> int:
     """Give this process its share of the node's cores, unless the user has said how many."""
     if "OMP_NUM_THREADS" not in os.environ:
@@ -167,14 +234,16 @@ def share_cores(devices: int) -> int:
 def end_with(parent: int) -> None:
     """Leave no orphan: end this process when the one that started it is gone."""
 
-    def wait() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
+    def wait(own_parent: int = os.getppid()) -> None:
+        with suppress(OSError):
+            while os.getppid() == own_parent:
+                os.kill(parent, 0)  # It may have gone before this process got here.
+                time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
 
 
 JOB = Job()
-if os.environ.get(_PARENT) == str(os.getppid()):
-    end_with(os.getppid())
+if _PARENT in os.environ:
+    end_with(int(os.environ.pop(_PARENT)))

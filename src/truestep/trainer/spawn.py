@@ -45,7 +45,7 @@ def spawn(trainer: Trainer, call: Callable[..., Any], *args: Any) -> Any:
         ) from error
     with tempfile.TemporaryDirectory() as folder:
         outcome = os.path.join(folder, "outcome.pt")
-        arguments = (work, address, outcome, os.getpid())
+        arguments = (work, type(run.hooks), address, outcome, os.getpid())
         ranks = torch.multiprocessing.start_processes(  # type: ignore[no-untyped-call]
             _run_rank, arguments, len(runtime.devices), join=False, start_method=runtime.start_method
         )
@@ -55,6 +55,8 @@ def spawn(trainer: Trainer, call: Callable[..., Any], *args: Any) -> Any:
             trainer.state.status = TrainerStatus.INTERRUPTED
             raise
         result, saved, progress = torch.load(outcome, "cpu", weights_only=False)
+    if args[-1] is not None:  # A search leaves nothing but its result.
+        return result
     trust.own_digests.update(progress["trusted"])
     for callback, folder in zip(run.callbacks, progress["folders"], strict=False):
         if folder is not None:
@@ -92,11 +94,12 @@ def _wait_for(ranks: Any) -> None:
             signal.signal(number, handler)
 
 
-def _run_rank(local_rank: int, work: Any, address: dict[str, str], outcome: str, parent: int) -> None:
+def _run_rank(local_rank: int, work: Any, hooks: Any, address: dict[str, str], outcome: str, parent: int) -> None:
     end_with(parent)
     os.environ.update(address, LOCAL_RANK=str(local_rank))
     trainer, call, args = pickle.loads(work) if isinstance(work, bytes) else work
     run = trainer._run
+    run.hooks = hooks(run)
     share_cores(len(run.runtime.devices))
     run.runtime.start_method = None
     run.runtime.take_rank()

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -88,13 +89,15 @@ def before_any_call(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def search_prepared(trainer: Trainer, fn: TrainerFn, search: Callable[[], Any]) -> Any:
+def search_prepared(trainer: Trainer, fn: TrainerFn, search: Callable[[Trainer], Any]) -> Any:
     """Set the attached module and data up as `fn` would, search, and undo the set-up.
 
     Undoing it is what makes a later call exact: `setup` and `configure_model` then draw the same numbers again, even
     those that do their work only once.
     """
     run = trainer._run
+    if run.runtime.start_method is not None:  # New processes search, and what they change ends with them.
+        return trainer._instead_of(fn, partial(search, trainer))
     with ExitStack() as undo, ExitStack() as setting_up:
         undo.enter_context(isolated_random(run.runtime.device))
         keep_objects(undo, run.datamodule, *run.callbacks)
@@ -102,7 +105,7 @@ def search_prepared(trainer: Trainer, fn: TrainerFn, search: Callable[[], Any]) 
 
         def prepared() -> Any:
             setting_up.close()
-            return search()
+            return search(trainer)
 
         return trainer._instead_of(fn, prepared)
 

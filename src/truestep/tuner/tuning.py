@@ -49,7 +49,7 @@ class Tuner:
             name = search.attribute(model)
             if is_skipped(trainer):
                 return None
-            finder: _LRFinder = search_prepared(trainer, TrainerFn.FITTING, lambda: search.run(trainer))
+            finder: _LRFinder = search_prepared(trainer, TrainerFn.FITTING, search.run)
             if name and (rate := finder.suggestion()) is not None:
                 set_rate(model, name, rate)
         return finder
@@ -81,7 +81,7 @@ class Tuner:
             search.check(trainer._run, method)
             if is_skipped(trainer):
                 return None
-            size: int = search_prepared(trainer, TrainerFn(method), lambda: search.run(trainer))
+            size: int = search_prepared(trainer, TrainerFn(method), search.run)
             set_size(model, batch_arg_name, size)
         return size
 
