@@ -15,6 +15,7 @@ from truestep.version import __version__
 COMMANDS = {
     "consolidate": "turn a sharded checkpoint into one file",
     "inspect": "say what a checkpoint holds, without running code from it",
+    "plan": "show the schedule of a script's first fit, without training",
     "report": "draw the logs of one or more runs on one HTML page",
     "run": "run a program written for Lightning on truestep, unchanged",
 }
