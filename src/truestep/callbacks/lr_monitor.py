@@ -73,7 +73,7 @@ class LearningRateMonitor(Callback):
     def _log(self, trainer: Trainer, now: str) -> None:
         row: dict[str, float] = {}
         for stem, optimizer, interval in _sources(trainer):
-            if self.logging_interval is None and interval not in (None, now):
+            if self.logging_interval is None and interval not in (None, now, "validation" * (now == "step")):
                 continue
             for name, group in _named_groups(stem, optimizer):
                 if name == f"{stem}/pg1" and name not in self.lrs:  # a lone group has been joined by another

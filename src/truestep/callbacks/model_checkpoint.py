@@ -13,7 +13,9 @@ from torch import Tensor
 
 from truestep.callbacks.checkpoint import Checkpoint
 from truestep.callbacks.checkpoint_names import fields_of, fill_in
-from truestep.checkpoint import search, storage
+from truestep.checkpoint import search, storage, trust
+from truestep.checkpoint.transfer import fit_to_shards, read_checkpoint
+from truestep.checkpoint.weights import load_weights
 from truestep.engine import monitors
 from truestep.engine.hooks import overrides
 from truestep.runtime.containers import map_tensors
@@ -34,7 +36,8 @@ class ModelCheckpoint(Checkpoint):
 
     A save is due after every validation, or by one of `every_n_train_steps`, `train_time_interval` and
     `every_n_epochs`, which also take strings such as "1B tokens". A checkpoint is ranked only by a value measured on
-    its own weights: a due save that has none waits for the next one.
+    its own weights: a due save that has none waits for the next one. With `restore_best`, `fit` returns with
+    the best file's weights in the model.
     """
 
     CHECKPOINT_JOIN_CHAR = "-"
@@ -63,6 +66,7 @@ class ModelCheckpoint(Checkpoint):
         enable_version_counter: bool = True,
         *,
         strict: bool = True,
+        restore_best: bool = False,
     ) -> None:
         if mode not in ("min", "max"):
             raise InvalidArgument(f'`mode` is "min" or "max", but received {mode!r}.')
@@ -72,7 +76,10 @@ class ModelCheckpoint(Checkpoint):
             raise InvalidArgument(f"`save_top_k={save_top_k}` needs a `monitor` to rank by. To keep all, give -1.")
         if save_last not in (None, False, True, "link"):
             raise InvalidArgument(f'`save_last` is True, False or "link", but received {save_last!r}.')
+        if restore_best and (monitor is None or not save_top_k):
+            raise InvalidArgument("`restore_best=True` needs a `monitor`, and a `save_top_k` that keeps the best file.")
         fields_of(filename or "")
+        self.restore_best = restore_best
         self.dirpath = None if dirpath is None else _resolved(dirpath)
         self.filename, self.monitor, self.verbose, self.mode, self.strict = filename, monitor, verbose, mode, strict
         self.save_last, self.save_top_k, self.save_on_exception = save_last, save_top_k, save_on_exception
@@ -191,7 +198,8 @@ class ModelCheckpoint(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            if self._in_due_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer):
+            closing = self.monitor is not None and trainer.validate_at_end and trainer._run.finished()
+            if closing or (self._in_due_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer)):
                 self._note(trainer, ranked_owed=True, latest_owed=True, due_in=trainer.current_epoch)
             self._save_owed(trainer)
 
@@ -205,6 +213,24 @@ class ModelCheckpoint(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.save_last and (not self._last_model_path or trainer._run.weights_replaced):
             self._write(trainer, None, latest=True)
+        if self.restore_best and not trainer.fast_dev_run:
+            self._restore_best(trainer)
+
+    def _restore_best(self, trainer: Trainer) -> None:
+        run, path = trainer._run, self.best_model_path
+        if not path:
+            rank_zero_warn(f"No checkpoint was ranked by {self.monitor!r}, so the model keeps its final weights.")
+            return
+        run.runtime.barrier()
+        # This run wrote the file, or resumed from a checkpoint that named it and was given the same trust.
+        trust.own_digests.update(run.runtime.broadcast(trust.own_digests))
+        checkpoint = read_checkpoint(run, path, run.weights_only)
+        if run.runtime.sharded:
+            resumed_from, run.ckpt_path = run.ckpt_path, path
+            checkpoint, run.ckpt_path = fit_to_shards(run, checkpoint), resumed_from
+        run.hooks.call_module("on_load_checkpoint", checkpoint)
+        load_weights(run.module, checkpoint["state_dict"], run.module.strict_loading, path)
+        rank_zero_info(f"The model now has the best weights, from {path}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self.save_on_exception and trainer._run.worth_rescuing:

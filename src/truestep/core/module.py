@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from truestep.core.export import ExportMixin
@@ -84,27 +85,27 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
 
     @property
     def current_epoch(self) -> int:
-        return self._trainer.current_epoch if self._trainer else 0
+        return self._trainer.current_epoch if self._trainer is not None else 0
 
     @property
     def global_step(self) -> int:
-        return self._trainer.global_step if self._trainer else 0
+        return self._trainer.global_step if self._trainer is not None else 0
 
     @property
     def global_rank(self) -> int:
-        return self._trainer.global_rank if self._trainer else 0
+        return self._trainer.global_rank if self._trainer is not None else 0
 
     @property
     def local_rank(self) -> int:
-        return self._trainer.local_rank if self._trainer else 0
+        return self._trainer.local_rank if self._trainer is not None else 0
 
     @property
     def logger(self) -> Logger | None:
-        return self._trainer.logger if self._trainer else None
+        return self._trainer.logger if self._trainer is not None else None
 
     @property
     def loggers(self) -> list[Logger]:
-        return self._trainer.loggers if self._trainer else []
+        return self._trainer.loggers if self._trainer is not None else []
 
     @property
     def device(self) -> torch.device:
@@ -117,7 +118,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
     @property
     def device_mesh(self) -> Any:
         """The mesh of ranks to shard over, under a sharding strategy."""
-        return self._trainer._run.runtime.mesh if self._trainer else None
+        return self._trainer._run.runtime.mesh if self._trainer is not None else None
 
     @property
     def on_gpu(self) -> bool:
@@ -147,12 +148,14 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         batch_size: int | None = None,
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
+        on_window: bool = False,
     ) -> None:
         """Record a number, a one-element tensor or a torchmetrics Metric.
 
         In training the default is a value for each step; in validation and testing it is the mean over the epoch,
         weighted by `batch_size`. A Metric is found by identity, and values are matched across ranks by name, so
-        `metric_attribute` and `rank_zero_only` are never needed.
+        `metric_attribute` and `rank_zero_only` are never needed. With `on_window`, a step's value is the mean over
+        its accumulation window, and not that of the window's last batch.
         """
         trainer = self._trainer
         if trainer is None or trainer.barebones:
@@ -161,8 +164,24 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
             return
         run = trainer._run
         ranks = None if sync_dist_group is None else run.runtime.ranks_of(sync_dist_group)
-        arguments = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx, ranks)
-        run.metrics.log(run.module, name, value, arguments, batch_size)
+        arguments = (
+            prog_bar,
+            logger,
+            on_step,
+            on_epoch,
+            reduce_fx,
+            enable_graph,
+            sync_dist,
+            add_dataloader_idx,
+            ranks,
+            on_window,
+        )
+        if is_dynamo_compiling():
+            # The graph only hands the value out, and it is recorded when the step has returned.
+            value = value.detach() if isinstance(value, Tensor) and not enable_graph else value
+            run.metrics.from_graphs.append((run.metrics.hook, name, value, arguments, batch_size))
+        else:
+            run.metrics.log(run.module, name, value, arguments, batch_size)
 
     def log_dict(
         self,
@@ -178,6 +197,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         add_dataloader_idx: bool = True,
         batch_size: int | None = None,
         rank_zero_only: bool = False,
+        on_window: bool = False,
     ) -> None:
         """`log` each item of a dict, or each metric of a torchmetrics MetricCollection."""
         # A collection hands out copies of shared states unless asked not to, and copies would stop accumulating.
@@ -197,6 +217,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
                 add_dataloader_idx=add_dataloader_idx,
                 batch_size=batch_size,
                 rank_zero_only=rank_zero_only,
+                **({"on_window": True} if on_window else {}),  # An overridden `log` may have Lightning's signature.
             )
 
     def print(self, *args: Any, **kwargs: Any) -> None:
@@ -307,7 +328,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
 
 
 def check_clipping(value: Any, algorithm: Any) -> None:
-    if value is not None and (value is True or not isinstance(value, int | float) or not value >= 0):
-        raise InvalidArgument(f"`gradient_clip_val` is a number of 0 or more, but received {value!r}.")
+    if value is not None and (value is True or not isinstance(value, int | float) or value != value):
+        raise InvalidArgument(f"`gradient_clip_val` is a number, but received {value!r}.")
     if algorithm is not None and str(algorithm).lower() not in ("norm", "value"):
         raise InvalidArgument(f'`gradient_clip_algorithm` is "norm" or "value", but received {algorithm!r}.')

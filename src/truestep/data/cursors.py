@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from truestep.data.batched import batched_fetches
 from truestep.data.fingerprint import Witness, fingerprint, matches, witness
 from truestep.data.workers import EndMarked, WorkerCrew, iterate_shielded
 from truestep.runtime.randomness import RandomState, capture_random, find_generators, restore_random
@@ -177,7 +178,7 @@ class Cursor:
         if self._started is not None:
             restore_random(self._started, self.generators)
         tap.prepared = order
-        self._iterator = iter(self._stand_in)
+        self._iterator = batched_fetches(self.loader, iter(self._stand_in))
         tap.prepared = None
 
     def _loader_with(self, placeholders: int = 0, **changes: Any) -> Any:
@@ -251,7 +252,7 @@ class IndexCursor(Cursor):
             self._worker_states = {}
             self._started = capture_random(self.generators) if self.workers else None
             self._new_tap()
-        self._iterator, self.indices = iter(self._stand_in), ()
+        self._iterator, self.indices = batched_fetches(self.loader, iter(self._stand_in)), ()
 
     def __next__(self) -> Any:
         assert self._iterator is not None and self._tap is not None

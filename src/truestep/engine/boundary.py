@@ -34,6 +34,7 @@ AFTER_EPOCH = (
     "epoch_monitors",
     "epoch_log",
     "epoch_plateaus",
+    "closing_validation",
     "last_validation_saves",
     "epoch_saves",
     "agree",
@@ -66,10 +67,12 @@ def _after_batch_end_hooks(run: Run) -> None:
 
 def _log(run: Run) -> None:
     cadence = run.plan.log_cadence
-    if cadence and run.loggers:
-        stopping = run.stopping and run.stopping != {BY_TIME_LIMIT}
-        if run.ledger.take("log", cadence) or stopping:
+    if cadence and (run.ledger.take("log", cadence) or (run.stopping and run.stopping != {BY_TIME_LIMIT})):
+        if run.loggers:
             run.write_row(run.metrics.step_row())
+            run.journal.note_rates()
+        if run.runtime.device.type != "cpu":
+            run.metrics.bar_numbers(wait=True)
 
 
 def _last_log(run: Run) -> None:
@@ -104,10 +107,12 @@ def _validate(run: Run, for_stop: bool = False) -> None:
         if not run.paused:
             run.frozen = None
             run.clock.seconds = run.runtime.broadcast(run.elapsed())
+            run.clock.validations += 1
             run.ledger.serve("validation")
         run.hooks.call_owed("on_validation_end")
 
-    evaluate(run, RunningStage.VALIDATING, measured)
+    with run.journal.timing("validation"):
+        evaluate(run, RunningStage.VALIDATING, measured)
     if not run.paused:
         run.frozen = None
     agree(run)
@@ -117,6 +122,21 @@ def _validation_end_hooks(run: Run) -> None:
     with evaluation_mode(run, RunningStage.VALIDATING):
         run.hooks.call_owed("on_validation_end")
     agree(run)
+
+
+def _step_plateaus(run: Run) -> None:
+    if run.schedulers:
+        step_schedulers(run, "step", plateau=True)
+        if run.position.validated_at == run.clock.windows:
+            step_schedulers(run, "validation", plateau=False)
+            step_schedulers(run, "validation", plateau=True)
+
+
+def _closing_validation(run: Run) -> None:
+    """For `validate_at_end`, when it was the epoch's end that decided to stop."""
+    if run.plan.validate_at_end:
+        agree(run)
+        _validate(run, for_stop=True)
 
 
 def _validation_saves(run: Run, last: bool = False) -> None:
@@ -171,7 +191,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "step_saves": _step_saves,
     "validate": _validate,
     "validation_end_hooks": _validation_end_hooks,
-    "step_plateaus": lambda run: step_schedulers(run, "step", plateau=True),
+    "step_plateaus": _step_plateaus,
     "validation_saves": _validation_saves,
     "last_log": _last_log,
     "last_validation": lambda run: _validate(run, for_stop=True),
@@ -179,6 +199,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "epoch_monitors": _epoch_monitors,
     "epoch_log": _epoch_log,
     "epoch_plateaus": _epoch_plateaus,
+    "closing_validation": _closing_validation,
     "last_validation_saves": lambda run: _validation_saves(run, last=True),
     "epoch_saves": lambda run: run.hooks.call_owed(f"{SAVERS}on_train_epoch_end"),
     "next_epoch": _next_epoch,

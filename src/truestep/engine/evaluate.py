@@ -15,7 +15,7 @@ from truestep.data.feed import Feed
 from truestep.engine.hooks import SAVERS, overrides
 from truestep.engine.loading import feed_for, positional_capacity, reload_if_due
 from truestep.engine.states import RunningStage, TrainerFn
-from truestep.metrics.sync import sync_epoch
+from truestep.metrics.sync import EvaluationRows, sync_epoch
 from truestep.runtime.containers import move_data_to_device
 from truestep.runtime.randomness import isolated_random
 from truestep.schedule.clock import Clock
@@ -42,7 +42,7 @@ def evaluate(run: Run, stage: RunningStage, measured: Callable[[], None] | None 
     feed = _open_feed(run, stage)
     if feed is None:
         return []
-    counts = run.position.evaluated_batches
+    counts, rows = run.position.evaluated_batches, EvaluationRows(metrics, run.runtime, run.write_row)
     with evaluation_mode(run, stage):
         metrics.begin_evaluation()
         run.hooks.call(f"on_{word}_start")
@@ -51,7 +51,8 @@ def evaluate(run: Run, stage: RunningStage, measured: Callable[[], None] | None 
             if not sanity and run.loggers:
                 step = counts.get(loader, 0)
                 counts[loader] = step + 1
-                run.write_row(metrics.step_row(), step)
+                rows.add(loader, step)
+        rows.flush()
         metrics.close_pass()
         sync_epoch(metrics, run.runtime, run.module)
         run.hooks.call(f"on_{word}_epoch_end")
@@ -144,6 +145,8 @@ def _steps(run: Run, feed: Feed, stage: RunningStage) -> Iterator[tuple[Any, int
         metrics.hook = name
         output = step(batch, *where[takes])
         metrics.hook = None
+        if metrics.from_graphs:
+            metrics.log_from_graphs(run.module)
         if hooks[end_hook]:
             hooks.call(end_hook, output, batch, *where)
         yield output, loader
@@ -158,7 +161,7 @@ def _steps(run: Run, feed: Feed, stage: RunningStage) -> Iterator[tuple[Any, int
     for _ in range(shards_done, len(feed.lengths) if feed.separate else 1):
         run.runtime.await_other_shards()
     run.runtime.end_evaluation()
-    if not any(run.runtime.gather_objects(seen)):
+    if not run.runtime.any_rows(seen):
         raise MisconfigurationException(
             f"The {stage.dataloader_prefix} data gave no batch. It is empty, or it is a generator or iterator that is "
             "used up: give something that can be iterated again."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from truestep.checkpoint.progress import capture_pause, capture_progress, capture_switches
@@ -57,14 +58,17 @@ def _train_batch(run: Run) -> bool:
     if taken is None:
         return False
     batch, samples, tokens = taken
+    weight = step.weigh(batch, samples, tokens) if step.weighted else 1
 
     # Among several ranks the end of a stream is acted on only once all have heard of it.
     left = 1 if feed.is_last and not step.among_ranks else run.epoch_length - batch_idx
     if not position.held:
         position.window = int(min(run.plan.accumulate_grad_batches, left))
+        position.weight, position.divisor = 0, position.window * (weight or 1)
     closes = left <= 1 or position.held + 1 >= position.window
     run.in_step, run.runtime.opens_window, run.runtime.closes_window = True, not position.held, closes
     skipped = batch is None and not (step.among_ranks and step.automatic)
+    position.weight += weight if position.held or not skipped else 0
     if skipped:
         rank_zero_warn("The training data gave None for a batch, which is skipped.")
         outputs: Any = None
@@ -77,7 +81,7 @@ def _train_batch(run: Run) -> bool:
     else:
         outputs = step.forward_backward(batch, batch_idx)
         if closes:
-            step.update(position.held + 1)
+            step.update()
 
     feed.trained()
     clock.batches += 1
@@ -106,7 +110,9 @@ def _take_batch(run: Run, batch_idx: int) -> tuple[Any, int, int] | None:
     budget = run.plan.pass_limits["train"].budget
     if position.out_of_data or (budget and budget.reached(run.clock, position.epoch_start)):
         return None
+    began = perf_counter()
     item, batch, counts = step.fetch(run.feeds["train"]), None, None
+    run.journal.data_seconds += perf_counter() - began
     if item is None and not batch_idx:
         raise MisconfigurationException(
             f"The training data gave no batch in epoch {run.clock.epoch}. It is empty, or it is a generator or "
@@ -127,6 +133,7 @@ def _take_batch(run: Run, batch_idx: int) -> tuple[Any, int, int] | None:
         hooks.follow_callbacks()
         if hooks["on_train_batch_start"] and hooks.call("on_train_batch_start", batch, batch_idx) == -1:
             counts = None
+    step.own_counts = counts or (0, 0)
     if step.asks_first:
         counts = agree_to_step(run, counts, ran_dry=item is None)
     return counts and (batch, *counts)
@@ -184,8 +191,8 @@ def _open_epoch(run: Run) -> None:
 
 def _close_epoch(run: Run) -> None:
     run.position.settling, run.metrics.boundary = True, run.clock.windows
-    only_for_time = run.stop_requests == {BY_TIME_LIMIT} and not run.validation_due(for_stop=False)
-    if not run.clock.data_ended or (only_for_time and run.validation_due()):
+    only_for_a_limit = run.stopping <= {BY_TIME_LIMIT} and not run.validation_due(for_stop=False)
+    if not run.clock.data_ended or (only_for_a_limit and run.validation_due()):
         # A longer run carries on from here, as if the winding up had not happened.
         run.frozen, run.paused = capture_pause(run), True
     run.position.owed += AFTER_EPOCH

@@ -16,6 +16,7 @@ SAVERS = "savers."
 MONITORS = "monitors."
 """Likewise: the epoch-end hook of callbacks that watch a value, which the module may log in its own."""
 _SAVER_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_AFTER_SHARDS = {f"on_{word}_{end}" for word in ("validation", "test", "predict") for end in ("epoch_end", "end")}
 _CALLBACKS_ONLY = (
     "on_sanity_check_start",
     "on_sanity_check_end",
@@ -76,7 +77,10 @@ class Hooks(dict[str, tuple[Hook, ...]]):
                     else f"[Callback]{owner.state_key}"
                 )
                 call = run.timed(f"{owner_name}.{name}", call)
-                hooks.append(Hook(key, call, not str(getattr(method, "__module__", "")).startswith("truestep.")))
+                users = not str(getattr(method, "__module__", "")).startswith("truestep.")
+                if users and entry in _AFTER_SHARDS:
+                    call = partial(run.runtime.call_after_shards, call)
+                hooks.append(Hook(key, call, users))
         self[entry] = found = tuple(hooks)
         return found
 
@@ -104,6 +108,8 @@ class Hooks(dict[str, tuple[Hook, ...]]):
             if key == "module":
                 answer = result
         metrics.hook = outer
+        if metrics.from_graphs:
+            metrics.log_from_graphs(self.run.module)
         return answer
 
     def call_owed(self, name: str, *args: Any) -> None:
@@ -119,6 +125,8 @@ class Hooks(dict[str, tuple[Hook, ...]]):
                     called.pop()
                     raise
         metrics.hook = None
+        if metrics.from_graphs:
+            metrics.log_from_graphs(self.run.module)
 
     def call_module(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Call a hook that only the module has, overridden or not."""

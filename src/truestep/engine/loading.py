@@ -21,6 +21,7 @@ from truestep.runtime.containers import move_data_to_device
 from truestep.runtime.precision import Precision
 from truestep.runtime.randomness import capture_random
 from truestep.runtime.seed import pl_worker_init_function, workers_are_seeded
+from truestep.runtime.speedups import SideStreamCopier
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 
 if TYPE_CHECKING:
@@ -124,12 +125,15 @@ def batch_preparer(run: Run, device: torch.device, convert: bool = True) -> Call
     )
     converts = convert and type(precision).convert_input is not Precision.convert_input
 
+    ahead = run.max_speed and device.type == "cuda"
+    move: Callable[[Any, torch.device], Any] = SideStreamCopier(device) if ahead else move_data_to_device
+
     def prepare(batch: Any, loader: int) -> Any:
         if converts:
             batch = precision.convert_input(batch)
         if before:
             batch = before(batch, loader)
-        batch = transfer(batch, device, loader) if transfer else move_data_to_device(batch, device)
+        batch = transfer(batch, device, loader) if transfer else move(batch, device)
         return after(batch, loader) if after else batch
 
     return prepare

@@ -24,7 +24,7 @@ _FORMS = (
 
 @dataclass
 class LRSchedulerConfig:
-    """A scheduler, and when it steps: every `frequency` of its `interval`, "step" or "epoch"."""
+    """A scheduler, and when it steps: every `frequency` of its `interval`, "step", "epoch" or "validation"."""
 
     scheduler: Any
     name: str | None = None
@@ -38,7 +38,7 @@ class LRSchedulerConfig:
     def cadence(self) -> Cadence:
         """Steps count only where the update was applied."""
         if type(self.frequency) is int:
-            return Cadence(self.frequency, "updates" if self.interval == "step" else "epochs")
+            return Cadence(self.frequency, "updates" if self.interval == "step" else f"{self.interval}s")
         cadence = parse_cadence(self.frequency, "frequency", f"{self.interval}s")
         return Cadence(cadence.size, "updates") if cadence.unit == "steps" else cadence
 
@@ -78,7 +78,11 @@ def _split(returned: Any) -> tuple[list[Any], list[tuple[Any, str | None]]]:
     schedulers: list[tuple[Any, str | None]] = []
     if len(items) == 2 and isinstance(items[0], list | tuple):
         optimizers = list(items[0])
-        schedulers = [(given, None) for given in (items[1] if isinstance(items[1], list | tuple) else items[1:])]
+        schedulers = [
+            (given, None)
+            for given in (items[1] if isinstance(items[1], list | tuple) else items[1:])
+            if given is not None
+        ]
     elif all(isinstance(item, dict) for item in items):
         optimizers = [item.get("optimizer") for item in items]
         for item in items:
@@ -109,8 +113,10 @@ def _scheduler_config(run: Run, given: Any, monitor: str | None) -> LRSchedulerC
         if ignored := sorted(options.keys() & {"interval", "frequency", "monitor", "strict"}):
             rank_zero_warn(f"In manual optimization you step schedulers yourself, so {ignored} have no effect.")
         return config
-    if config.interval not in ("step", "epoch"):
-        raise InvalidArgument(f'A scheduler\'s "interval" is "step" or "epoch", but received {config.interval!r}.')
+    if config.interval not in ("step", "epoch", "validation"):
+        raise InvalidArgument(f'A scheduler\'s "interval" is "step", "epoch" or "validation", not {config.interval!r}.')
+    if config.interval == "validation" and (isinstance(config.frequency, str) or not run.can_validate):
+        raise InvalidArgument(f'{kind} steps by "validation", which needs validation data and a whole "frequency".')
     cadence = parse_cadence(config.frequency, "frequency", f"{config.interval}s")
     if isinstance(config.frequency, str):
         if "interval" in options and (cadence.unit == "epochs") != (config.interval == "epoch"):

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from truestep.checkpoint.progress import capture_log_positions
 from truestep.checkpoint.snapshot import has_nan
 from truestep.data.feed import Feed
-from truestep.engine.compiled import compiled_step
 from truestep.engine.hooks import Hooks, overrides
+from truestep.engine.journal import Journal
 from truestep.engine.states import TrainerState
 from truestep.metrics.store import MetricStore
 from truestep.metrics.sync import StepValues
@@ -49,6 +49,9 @@ class Run:
     gradient_clip_algorithm: str | None = None
     inference_mode: bool = True
     overfit: bool = False
+    loss_weighting: str = "batches"
+    on_nonfinite: str | None = None
+    max_speed: bool = False
     shard_data: bool = True
     sync_batchnorm: bool = False
     profiler: Profiler = field(default_factory=PassThroughProfiler)
@@ -88,6 +91,7 @@ class Run:
         """For each loader, the sampler's indices of each batch in `predictions`."""
 
         self.ckpt_path: Any = None
+        self.weights_only: bool | None = None
         self.resumed_newest = False
         """Whether that checkpoint was found as the newest, and not chosen."""
         self.saved_at = 0.0
@@ -112,7 +116,7 @@ class Run:
 
     def _start_transient(self) -> None:
         self.hooks = Hooks(self)
-        self.compiler: Callable[..., Any] | None = None
+        self.journal = Journal(self)
         self.step: Step
         self.prepare_batch: Callable[[Any, int], Any]
         self.last_batch: tuple[Any, Any, int] = (None, None, 0)
@@ -120,7 +124,7 @@ class Run:
         self._time_origin = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("hooks", "compiler", "step", "prepare_batch", "last_batch")
+        transient = ("hooks", "journal", "step", "prepare_batch", "last_batch")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,8 +144,7 @@ class Run:
 
     def bind_step(self, name: str) -> Callable[..., Any]:
         action = f"[Strategy]{type(self.trainer.strategy).__name__}.{name}"
-        step = self.runtime.bind_step(self.module, name)
-        return self.timed(action, compiled_step(self.compiler, self.module, step) if self.compiler else step)
+        return self.timed(action, self.runtime.bind_step(self.module, name))
 
     def start_time(self) -> None:
         self._time_origin = time.monotonic() - self.clock.seconds
@@ -175,11 +178,13 @@ class Run:
         return not self.position.held and self.plan.limit_reached(clock)
 
     def validation_due(self, *, for_stop: bool = True) -> bool:
-        """Whether a validation is still to come at this boundary: by the plan, or because the run is to stop."""
+        """Whether a validation is still to come at this boundary: by the plan, or because the run is ending."""
         plan, clock, position = self.plan, self.clock, self.position
         if not self.validates or position.held or position.validated_at == clock.windows:
             return False
         if plan.validation_due(self.ledger.mark("validation"), clock, position.epoch_start, self.epoch_length):
+            return True
+        if for_stop and plan.validate_at_end and self.finished():
             return True
         return for_stop and self.stop_granted() and self.epoch_batches > 0 and plan.validates_in(clock.epoch)
 

@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from truestep.data.feed import Feed
 from truestep.engine.hooks import overrides
 from truestep.engine.loading import positional_capacity
+from truestep.engine.nonfinite import gradients_are_finite
 from truestep.engine.optimizer_wrapper import LightningOptimizer
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_warn
@@ -32,6 +33,10 @@ class Step:
         self.automatic: bool = module.automatic_optimization
         self.count_samples = module.count_samples if overrides(module, "count_samples") else None
         self.count_tokens = module.count_tokens if overrides(module, "count_tokens") else None
+        self.weighted = run.loss_weighting != "batches"
+        self.own_counts, self._share = (0, 0), 1
+        """This rank's samples and tokens in the present batch, and whichever of them weighs its loss."""
+        self._replays_graphs = bool(run.runtime.compiler and run.runtime.compiler.replays_graphs)
         self.among_ranks = run.runtime.world_size > 1
         feed = run.feeds.get("train")
         may_run_dry = feed is not None and feed.length < math.inf and not feed.keeps_its_length
@@ -56,14 +61,27 @@ class Step:
                 "Set `accumulate_grad_batches=1`, and use a larger batch."
             )
 
+    def weigh(self, batch: Any, samples: int, tokens: int) -> float:
+        """What a batch with these counts over all ranks adds to its window's weight."""
+        by_tokens = self.run.loss_weighting == "tokens"
+        self._share = self.own_counts[by_tokens]
+        return (tokens if by_tokens else samples) / self.run.runtime.data_size
+
     def steps_directly(self) -> bool:
         """Whether the optimizer is known to need no closure."""
         kind = type(self.run.optimizers[0])
         return kind.__module__.startswith("torch.optim.") and kind is not LBFGS and not self._own["optimizer_step"]
 
-    def manual(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        self.run.metrics.hook = "training_step"
+    def _forward(self, batch: Any, batch_idx: int) -> Any:
+        metrics = self.run.metrics
+        metrics.hook = "training_step"
         returned = self._call(batch, batch_idx) if self._takes_index else self._call(batch)
+        if metrics.from_graphs:
+            metrics.log_from_graphs(self.run.module)
+        return returned
+
+    def manual(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        returned = self._forward(batch, batch_idx)
         if returned is None or isinstance(returned, Mapping):
             return dict(returned or {})
         return {"loss": _loss_in(returned).detach()}
@@ -72,9 +90,12 @@ class Step:
         """Add one batch's share to the window's gradient. Gives the step's outputs."""
         run = self.run
         position, hooks = run.position, run.hooks
-        run.metrics.hook = "training_step"
-        returned = self._call(batch, batch_idx) if self._takes_index else self._call(batch)
+        if self._share or run.runtime.sharded:
+            returned = self._forward(batch, batch_idx)
+        else:  # The mean over no tokens is NaN, so such a batch is left out; among ranks it still joins the average.
+            returned = self._forward(None, batch_idx) if self.among_ranks else None
         loss = returned if returned is None or isinstance(returned, Tensor) else _loss_in(returned)
+        weighted = loss * (self._share / position.divisor) if self.weighted and loss is not None else None
         if loss is not None and position.window > 1:
             loss = loss / position.window
         if not position.held:
@@ -84,12 +105,16 @@ class Step:
             if self._own["optimizer_zero_grad"]:
                 hooks.call_module("optimizer_zero_grad", run.clock.epoch, batch_idx, optimizer)
             else:
-                optimizer.zero_grad()
+                _zero_grad(optimizer)
         if loss is None:
-            rank_zero_warn("`training_step` returned None, so the batch adds nothing to the gradient.")
+            if self._share:
+                rank_zero_warn("`training_step` returned None, so the batch adds nothing to the gradient.")
             position.has_gradient |= run.runtime.backward_without_loss()
             return {}
-        self.backward(loss)
+        self.backward(loss if weighted is None else weighted)
+        if self._replays_graphs and not position.held and position.window > 1:
+            for parameter in run.module.parameters():  # The next replay overwrites the graph's own memory.
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         position.has_gradient = True
         return {"loss": loss.detach()} if isinstance(returned, Tensor) else {**returned, "loss": loss.detach()}
 
@@ -114,7 +139,7 @@ class Step:
         @torch.enable_grad()
         def closure() -> Tensor | None:
             outputs[:] = [self.forward_backward(batch, batch_idx) if has_batch else run.last_batch[0] or {}]
-            self.rescale(run.position.held + has_batch)
+            self.rescale()
             return outputs[0].get("loss")
 
         optimizer = LightningOptimizer(run.optimizers[0], run)
@@ -126,44 +151,51 @@ class Step:
             )
         return outputs[0]
 
-    def update(self, batches: int) -> None:
-        """Step the optimizer on the gradient of a window that holds this many batches."""
-        if batches != self.run.position.window:
-            self.rescale(batches)
+    def update(self) -> None:
+        """Step the optimizer on the window's gradient."""
+        self.rescale()
         self.step_optimizer(self.run.optimizers[0])
 
     def update_late(self) -> None:
         """Step on a window whose end was seen only after its last batch."""
         self.run.position.has_gradient |= self.run.runtime.sync_gradients()
         if self.steps_directly():
-            self.update(self.run.position.held)
+            self.update()
         else:
             self.update_through_closure(None, self.run.epoch_batches - 1, has_batch=False)
 
-    def rescale(self, batches: int) -> None:
-        """Make the gradient the mean over the batches that the window really holds."""
+    def rescale(self) -> None:
+        """Make the gradient the mean over what the window really holds."""
         position = self.run.position
-        if batches != position.window:
-            for parameter in self.run.runtime.precision.main_params(self.run.optimizers[0]):
-                if parameter.grad is not None:
-                    parameter.grad.mul_(position.window / batches)
-            position.window = batches
+        if position.weight and position.weight != position.divisor:
+            for gradient in self._gradients(self.run.optimizers[0]):
+                gradient.mul_(position.divisor / position.weight)
+            position.divisor = position.weight
+
+    def _gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        return [p.grad for p in self.run.runtime.precision.main_params(optimizer) if p.grad is not None]
 
     def _step_optimizer(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         """One optimizer step, with unscaling, hooks and clipping between the closure and the update."""
         self.applied = True
         if self.scaler:
             return self._step_scaled(self.scaler, optimizer, closure, kwargs)
-        if closure is None:
-            self._before_step(optimizer)
-            return optimizer.step(**kwargs)
 
         def closure_then_hooks() -> Any:
-            result = closure()
+            result = closure() if closure else None
+            if self.run.on_nonfinite and not gradients_are_finite(self.run, optimizer):
+                raise _Skipped
             self._before_step(optimizer)
             return result
 
-        return optimizer.step(closure=closure_then_hooks, **kwargs)
+        try:
+            if closure is not None:
+                return optimizer.step(closure=closure_then_hooks, **kwargs)
+            closure_then_hooks()
+            return optimizer.step(**kwargs)
+        except _Skipped:
+            self.applied = False
+            return None
 
     def _step_scaled(
         self, scaler: torch.amp.GradScaler, optimizer: Optimizer, closure: Closure | None, kwargs: dict[str, Any]
@@ -172,6 +204,9 @@ class Step:
         has_gradient = self.run.position.has_gradient or not self.automatic
         if has_gradient:
             scaler.unscale_(optimizer)
+            # The scaler drops such an update itself, and an overflow is its own doing until it no longer scales up.
+            if self.run.on_nonfinite and scaler.get_scale() <= 1:
+                gradients_are_finite(self.run, optimizer)
         self._before_step(optimizer)
         if has_gradient:
             scale = scaler.get_scale()
@@ -190,6 +225,20 @@ class Step:
                 optimizer, gradient_clip_val=run.gradient_clip_val, gradient_clip_algorithm=run.gradient_clip_algorithm
             )
             run.metrics.hook = outer
+
+
+class _Skipped(Exception):
+    """Leaves an optimizer's `step` from inside its closure, before it changes anything."""
+
+
+def _zero_grad(optimizer: Optimizer) -> None:
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    # The same as torch's method, without its wrappers, which cost more than the work on a small model.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _loss_in(returned: Any) -> Tensor:

@@ -42,6 +42,8 @@ class Entry:
         self.joint: Tensor | None = None
         """The epoch's value over all ranks."""
         self.step_weight: Any = None
+        self.window: Entry | None = None
+        """The reduction over the open accumulation window, for `on_window`."""
         self._unread: list[tuple[Tensor, Any]] = []
         base, mark, loader = settings.name.partition("/dataloader_idx_")
         forked = settings.on_step and settings.on_epoch
@@ -59,6 +61,18 @@ class Entry:
         if isinstance(value, Tensor) and not value.is_mps:
             value = value.double()
         self.merge(value * weight if self.weighted else value, weight)
+
+    def add_to_window(self, value: Any, weight: Any, boundary: int) -> None:
+        """Make the step's value that of its window so far."""
+        if self.window is None or self.window.boundary != boundary:
+            self.window = Entry(self.settings._replace(on_epoch=True, on_window=False), self.dtype)
+            self.window.boundary = boundary
+        window = self.window
+        value = value.float() if isinstance(value, Tensor) and value.itemsize < 4 else value
+        window.merge(value * weight if window.weighted else value, weight)
+        self.step_weight = window.weight
+        weightless = not isinstance(window.weight, Tensor) and not window.weight
+        self.value = window.total / window.weight if window.weighted and not weightless else window.total
 
     def add_later(self, value: Tensor, weight: Any) -> None:
         self._unread.append((value, weight.detach().clone() if isinstance(weight, Tensor) else weight))
@@ -104,7 +118,7 @@ class Entry:
     def state_dict(self) -> dict[str, Any]:
         self.catch_up()
         state = {name: getattr(self, name) for name in _STATE}
-        state["joint"] = self.joint
+        state.update(joint=self.joint, window=self.window and self.window.state_dict(), step_weight=self.step_weight)
         numbers = {name: value.item() for name, value in state.items() if isinstance(value, Tensor)}
         return {**state, **numbers, "settings": tuple(self.settings), "dtype": self.dtype}
 
@@ -112,6 +126,7 @@ class Entry:
     def from_state_dict(cls, state: dict[str, Any]) -> "Entry":
         entry = cls(Settings(*state["settings"]), state["dtype"])
         vars(entry).update({name: state[name] for name in _STATE})
+        entry.window, entry.step_weight = state["window"] and cls.from_state_dict(state["window"]), state["step_weight"]
         if state["joint"] is not None:
             entry.joint = as_tensor(state["joint"], torch.promote_types(entry.dtype, torch.float32), True)
         return entry

@@ -43,13 +43,16 @@ class Settings(NamedTuple):
     loader: int | None
     ranks: tuple[int, ...] | None = None
     """The ranks to reduce over, when not all."""
+    on_window: bool = False
 
     def includes(self, rank: int) -> bool:
         return self.ranks is None or rank in self.ranks
 
 
 def resolve_settings(hook: str | None, name: str, loader: int | None, arguments: tuple[Any, ...]) -> Settings:
-    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx, ranks = arguments
+    prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist, add_dataloader_idx, ranks, on_window = (
+        arguments
+    )
     call = f"`self.log({name!r})`"
     if not isinstance(name, str):
         raise InvalidArgument(f"{call}: the name must be a string. To log several values, use `self.log_dict`.")
@@ -67,6 +70,8 @@ def resolve_settings(hook: str | None, name: str, loader: int | None, arguments:
     on_epoch = hook not in _TRAINING_BATCH_HOOKS if on_epoch is None else bool(on_epoch)
     if not on_step and not on_epoch:
         raise MisconfigurationException(f"{call} has both `on_step` and `on_epoch` off in `{hook}`. Turn one on.")
+    if on_window and (hook not in _TRAINING_BATCH_HOOKS or not on_step):
+        raise MisconfigurationException(f"{call}: `on_window` is for a value logged on each step of training.")
     reduction = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
     if reduction is None:
         raise InvalidArgument(
@@ -76,4 +81,15 @@ def resolve_settings(hook: str | None, name: str, loader: int | None, arguments:
     if loader is not None and add_dataloader_idx:
         name = f"{name}/dataloader_idx_{loader}"
     switches = (logger is not False, bool(prog_bar))
-    return Settings(name, on_step, on_epoch, *switches, reduction, bool(enable_graph), bool(sync_dist), loader, ranks)
+    return Settings(
+        name,
+        on_step,
+        on_epoch,
+        *switches,
+        reduction,
+        bool(enable_graph),
+        bool(sync_dist),
+        loader,
+        ranks,
+        bool(on_window),
+    )

@@ -51,6 +51,8 @@ class MetricStore:
         self.callback_metrics: dict[str, Any] = {}
         self.logged_metrics: dict[str, Any] = {}
         self.bar_metrics: dict[str, Tensor] = {}
+        self.from_graphs: list[tuple[Any, ...]] = []
+        self._bar_numbers: dict[str, float] = {}
         self.watched = False
         """Whether user code may hold one of the dicts, which must then be kept current."""
         self.closing = False
@@ -77,6 +79,17 @@ class MetricStore:
         entry.value, entry.step_weight = value, self.batch_size if weight is None else weight
         if entry.on_epoch:
             entry.add(value, self._weight(name, weight) if entry.weighted else 1)
+        if entry.settings.on_window:
+            weight = self._weight(name, weight) if entry.settings.reduction == "mean" else 1
+            entry.add_to_window(value, weight, self.boundary)
+
+    def log_from_graphs(self, module: Module) -> None:
+        """Record what compiled code has logged."""
+        outer = self.hook
+        while self.from_graphs:
+            self.hook, *call = self.from_graphs.pop(0)
+            self.log(module, *call)
+        self.hook = outer
 
     def _entry_for(self, name: str, value: Any, arguments: tuple[Any, ...], weight: Any) -> Entry:
         settings = resolve_settings(self.hook, name, self.loader, arguments)
@@ -128,6 +141,8 @@ class MetricStore:
         return self.batch_size
 
     def _log_object(self, entry: Entry, module: Module, metric: Any) -> None:
+        if entry.settings.on_window:
+            raise InvalidArgument(f"`on_window` takes numbers, not the metric logged as {entry.settings.name!r}.")
         if entry.metric is not metric:
             paths = (path for path, child in metrics_in(module).items() if child is metric)
             entry.metric, entry.metric_path = metric, next(paths, None)
@@ -155,6 +170,12 @@ class MetricStore:
                 if (value := entry.joint if joint else entry.epoch_value()) is not None:
                     self.serial += 1
                     self._show(entry, entry.epoch_name, Reading(value, self.boundary, self.serial), monitored=True)
+
+    def bar_numbers(self, wait: bool) -> dict[str, float]:
+        """The values for the progress bar. Those on a device are read only if the caller may `wait` for it."""
+        self.refresh()
+        self._bar_numbers.update({name: v.item() for name, v in self.bar_metrics.items() if wait or v.is_cpu})
+        return self._bar_numbers
 
     def watch(self) -> "MetricStore":
         """Refresh, now and after every batch from now on."""

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from truestep.runtime.compiling import Compiler
 from truestep.runtime.containers import map_tensors
 from truestep.runtime.precision import Precision
 from truestep.utilities.rank_zero import rank_zero_only
@@ -39,6 +40,7 @@ class Runtime:
     """How multiprocessing is to start the ranks, in a process that is not one of them."""
     sharded = saves_shards = False
     alone = True
+    compiler: Compiler | None = None
     opens_window = closes_window = True
     """Set by the loop before each training step."""
 
@@ -104,6 +106,8 @@ class Runtime:
     def bind_step(self, module: Module, name: str) -> Callable[..., Any]:
         """The module's step method, ready to call."""
         step: Callable[..., Any] = getattr(module, name)
+        if self.compiler is not None:
+            step = self.compiler(step)
         if type(self.precision) is Precision:
             return step
         context = getattr(self.precision, _STEP_CONTEXTS[name])
@@ -137,6 +141,14 @@ class Runtime:
 
     def end_evaluation(self) -> None:
         """Every rank has run all its shards."""
+
+    def any_rows(self, has_rows: bool) -> bool:
+        """After an evaluation: whether any rank had a batch."""
+        return has_rows
+
+    def call_after_shards(self, hook: Callable[[], Any]) -> None:
+        """Call a user's hook that may gather what the evaluation's steps collected."""
+        hook()
 
     def state_dict(self, mid_window: bool) -> dict[str, Any]:
         """What this rank needs, to carry on exactly."""

@@ -24,6 +24,7 @@ class Clock:
     samples: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    validations: int = 0
 
     @property
     def data_ended(self) -> bool:

@@ -72,6 +72,9 @@ class Plan:
     log_every_n_steps: int | str = 50
     accumulate_grad_batches: int = 1
     reload_dataloaders_every_n_epochs: int | str = 0
+    validate_at_end: bool = False
+    accumulation_steps: dict[int, int] | None = None
+    """The window size from each of these steps on, where a callback will change it."""
     accumulation_schedule: Callable[[int], int] | None = None
     """The window size of each epoch, where a callback will change it."""
 

@@ -23,7 +23,11 @@ class Position:
     held: int = 0
     """The batches in the open accumulation window."""
     window: int = 1
-    """The batches that the open window was expected to hold, which each loss was divided by."""
+    """The batches that the open window is expected to hold."""
+    weight: float = 0
+    """What the window holds on an average rank: batches, or with `loss_weighting` samples or tokens."""
+    divisor: float = 1
+    """What that was expected to come to, and so what its gradient has been divided by."""
     has_gradient: bool = False
     """Whether a batch of the open window returned a loss."""
     uncounted: tuple[int, int] = (0, 0)

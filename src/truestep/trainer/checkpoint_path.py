@@ -33,7 +33,7 @@ def open_checkpoint(trainer: Trainer, ckpt_path: Any, weights_only: bool | None)
     keyword = ckpt_path if isinstance(ckpt_path, str) and ckpt_path in ("best", "last", "hpc") else None
     if keyword == "hpc" or (fitting and not run.clock.batches and _was_rescued(trainer, ckpt_path, weights_only)):
         keyword = "last"
-    checkpoint = None
+    checkpoint, run.weights_only = None, weights_only
     if keyword == "last":
         ckpt_path, checkpoint = _last(trainer, weights_only)
     elif ckpt_path is not None:

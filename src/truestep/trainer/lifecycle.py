@@ -23,11 +23,13 @@ from truestep.loggers import CSVLogger, TensorBoardLogger
 from truestep.metrics.sync import prepare_metric_objects
 from truestep.runtime.batch_norm import sync_batch_norm, unsync_batch_norm
 from truestep.runtime.cluster import SLURMEnvironment
+from truestep.runtime.speedups import fuse
 from truestep.schedule.position import Position
 from truestep.trainer.assembly import with_module_callbacks
 from truestep.trainer.checkpoint_path import open_checkpoint, requeue_path
 from truestep.trainer.removed import refuse_private_overrides, refuse_removed_hooks
 from truestep.trainer.spawn import spawn
+from truestep.utilities.cloud_io import is_local, local_path
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
@@ -89,6 +91,7 @@ def execute(
             if isinstance(exception, KeyboardInterrupt):
                 raise SystemExit(130) from None
             raise
+    run.journal.close("finished")
     for logger in run.loggers:
         logger.finalize("success")
     run.profiler.describe()
@@ -152,6 +155,8 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
     run.prepare_batch = batch_preparer(run, run.runtime.device)
     if fitting:
         run.can_validate = _has_validation(run)
+        if run.plan.validate_at_end and not run.can_validate:
+            raise MisconfigurationException("`validate_at_end=True` needs validation data and a `validation_step`.")
         configure_optimizers(run)
         run.hooks.call("on_fit_start")
     if run.loggers and trainer.enable_autolog_hparams:
@@ -161,7 +166,23 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
                 logger.log_hyperparams(hyperparameters)
             logger.log_graph(module)
             logger.save()
-    return snapshot.restore_training(run, checkpoint, source) if fitting and checkpoint is not None else None
+    if not fitting:
+        return None
+    resumed = None if checkpoint is None else snapshot.restore_training(run, checkpoint, source)
+    if run.max_speed:
+        _speed_up(run)
+    if isinstance(trainer.logger, CSVLogger | TensorBoardLogger) and trainer.is_global_zero:
+        folder = trainer.logger.log_dir
+        if is_local(folder):
+            run.journal.open(local_path(folder))
+    return resumed
+
+
+def _speed_up(run: Run) -> None:
+    on = [f"fused {type(optimizer).__name__} updates" for optimizer in run.optimizers if fuse(optimizer, run.module)]
+    on += ["background checkpoints"] * run.io.in_background
+    on += ["pinned batches copied on a side stream"] * (run.runtime.device.type == "cuda")
+    rank_zero_info(f'`speed="max"` turns on: {", ".join(on) or "nothing, with these optimizers and plugins"}.')
 
 
 def _check(run: Run) -> None:
@@ -195,9 +216,12 @@ def _check(run: Run) -> None:
     budgets = [run.plan.pass_limits[k].budget for k in (("train", "val") if kind == "train" else (kind,))]
     for unit in {budget.unit for budget in budgets if budget} | (run.plan.units if kind == "train" else set()):
         run.require_unit(unit, "An interval or a limit of the Trainer", at_update=False)
+    if kind == "train" and run.loss_weighting != "batches":
+        run.require_unit(run.loss_weighting, "`loss_weighting`")
     if kind == "train" and not module.automatic_optimization:
         for option, is_set in (
             ("gradient_clip_val", run.gradient_clip_val),
+            ("loss_weighting", run.loss_weighting != "batches"),
             ("accumulate_grad_batches", run.plan.accumulate_grad_batches != 1),
         ):
             if is_set:
@@ -271,6 +295,7 @@ def _interrupt(trainer: Trainer, exception: BaseException) -> None:
         for logger in run.loggers:
             cleanup.callback(logger.finalize, "failed")
         cleanup.callback(run.profiler.teardown, run.state.fn)
+        cleanup.callback(run.journal.close, "interrupted")
         cleanup.callback(_release, run)
         run.hooks.call("on_exception", exception)
         if run.datamodule is not None:

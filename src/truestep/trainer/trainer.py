@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 from truestep.accelerators import Accelerator
 from truestep.callbacks import Callback, StochasticWeightAveraging, Timer, WeightAveraging
@@ -21,7 +21,9 @@ from truestep.engine.run import Run
 from truestep.engine.states import TrainerFn
 from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
+from truestep.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from truestep.profilers import Profiler, choose_profiler
+from truestep.runtime.compiling import Compiler
 from truestep.schedule.cadence import parse_cadence
 from truestep.schedule.plan import Interval, PassLimit, Plan
 from truestep.strategies import ParallelStrategy, Strategy
@@ -88,7 +90,19 @@ class Trainer(TrainerViews):
         auto_lr_find: bool | str = False,
         auto_scale_batch_size: bool | str | None = False,
         stochastic_weight_avg: bool = False,
+        speed: Literal["exact", "max"] = "exact",
+        compile: bool | dict[str, Any] = False,
+        loss_weighting: Literal["batches", "samples", "tokens"] = "batches",
+        validate_at_end: bool = False,
+        on_nonfinite: Literal["skip", "raise"] | None = None,
     ) -> None:
+        for name, choice, allowed in (
+            ("speed", speed, ("exact", "max")),
+            ("loss_weighting", loss_weighting, ("batches", "samples", "tokens")),
+            ("on_nonfinite", on_nonfinite, (None, "skip", "raise")),
+        ):
+            if choice not in allowed:
+                raise InvalidArgument(f"`{name}` is one of {list(allowed)}, but received {choice!r}.")
         if not isinstance(auto_lr_find, bool | str):
             raise InvalidArgument(f"`auto_lr_find` is True or an attribute's name, but received {auto_lr_find!r}.")
         if auto_scale_batch_size not in (None, False, True, "power", "binsearch"):
@@ -138,6 +152,7 @@ class Trainer(TrainerViews):
             "check_val_every_n_epoch": check_val_every_n_epoch,
             "num_sanity_val_steps": math.inf if on["num_sanity_val_steps"] == -1 else on["num_sanity_val_steps"],
             "log_every_n_steps": on["log_every_n_steps"],
+            "validate_at_end": validate_at_end,
             "accumulate_grad_batches": accumulate_grad_batches,
             "reload_dataloaders_every_n_epochs": reload_dataloaders_every_n_epochs,
             **{f"limit_{kind}_batches": 1.0 if limit is None else limit for kind, limit in limits.items()},
@@ -168,17 +183,24 @@ class Trainer(TrainerViews):
 
         hardware = choose_hardware(accelerator, strategy, devices, num_nodes, precision, plugins)
         set_backend_flags(deterministic, benchmark)
+        io = hardware.io
+        if speed == "max" and type(io) is TorchCheckpointIO:
+            io = hardware.strategy.checkpoint_io = AsyncCheckpointIO(io)
+        self._compiler = hardware.runtime.compiler = Compiler.for_argument(compile, hardware.runtime.device)
         self._run = hardware.strategy._run = Run(
             trainer=self,
             plan=plan,
             runtime=hardware.runtime,
-            io=hardware.io,
+            io=io,
             callbacks=assemble_callbacks(given, on["enable_checkpointing"], on["enable_progress_bar"], summary_depth),
             loggers=[DummyLogger()] if fast_dev_run and loggers else loggers,
             gradient_clip_val=gradient_clip_val,
             gradient_clip_algorithm=gradient_clip_algorithm and gradient_clip_algorithm.lower(),
             inference_mode=inference_mode,
             overfit=overfit,
+            loss_weighting=loss_weighting,
+            on_nonfinite=on_nonfinite,
+            max_speed=speed == "max",
             shard_data=use_distributed_sampler,
             sync_batchnorm=sync_batchnorm,
             profiler=choose_profiler(profiler or None),
@@ -281,7 +303,8 @@ class Trainer(TrainerViews):
         """Save the run as it stands. Call it on every rank."""
         if self._run.module is None:
             raise AttributeError("There is no model to save: call `trainer.fit`, or `trainer.strategy.connect(model)`.")
-        write_checkpoint(self._run, filepath, bool(weights_only), storage_options)
+        with self._run.journal.timing("save", path=str(filepath)):
+            write_checkpoint(self._run, filepath, bool(weights_only), storage_options)
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
         """Modules made inside are on the run's device and in its precision. `empty_init` skips initialising them."""
@@ -334,9 +357,9 @@ class Trainer(TrainerViews):
         if model is None and first != "train":
             model = run.module
         elif hasattr(model, "dynamo_ctx"):
-            model, run.compiler = model._orig_mod, model.dynamo_ctx
+            model, run.runtime.compiler = model._orig_mod, self._compiler or Compiler(model.dynamo_ctx)
         else:
-            run.compiler = None
+            run.runtime.compiler = self._compiler
         if not isinstance(model, LightningModule):
             foreign = " It derives from Lightning's own class." * ("LightningModule" in str(type(model).__mro__))
             raise InvalidArgument(f"`model` must be a truestep LightningModule, not {type(model).__name__}.{foreign}")

@@ -119,8 +119,7 @@ class TrainerViews:
     optimizers = View[list[Optimizer]](settable=True)
     lr_scheduler_configs = View[list[LRSchedulerConfig]]("schedulers")
     state = View[TrainerState](settable=True)
-    global_step = View[int]("clock.steps")
-    current_epoch = View[int]("clock.epoch")
+    validate_at_end = View[bool]("plan.", settable=True)
     logger_step = View[int]()
     lightning_module: View[LightningModule] = View("module")
     model = View[Any]("module")
@@ -145,6 +144,15 @@ class TrainerViews:
     num_val_batches = _batch_counts("val")
     num_test_batches = _batch_counts("test")
     num_predict_batches = _batch_counts("predict")
+
+    # These two are plain properties, so that a compiled step can read them.
+    @property
+    def global_step(self) -> int:
+        return self._run.clock.steps
+
+    @property
+    def current_epoch(self) -> int:
+        return self._run.clock.epoch
 
     @property
     def fit_loop(self) -> FitLoop:
@@ -245,9 +253,10 @@ class TrainerViews:
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        metrics = self._run.metrics
-        metrics.refresh()
-        return {name: value.item() for name, value in metrics.bar_metrics.items()}
+        """Between two log rows, a value that is on a device stays as it was at the last one."""
+        run = self._run
+        mid_epoch = run.position.in_epoch and not run.epoch_ending() and self.state.stage is RunningStage.TRAINING
+        return dict(run.metrics.bar_numbers(wait=not mid_epoch))
 
     @property
     def loggers(self) -> list[Logger]:
