@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from truestep.data.combined import CombinedLoader, length_of
 from truestep.data.feed import Feed
-from truestep.data.samplers import sharded, unshuffled
+from truestep.data.samplers import shard_seed, sharded, unshuffled
 from truestep.engine.agreement import warn_of_uneven_data
 from truestep.engine.hooks import overrides
 from truestep.runtime.containers import move_data_to_device
@@ -80,7 +80,10 @@ def load(run: Run, kind: str) -> None:
         raise InvalidArgument(f"The training data is {source!r}, which holds no loader.")
     loaders.flattened = [_prepared(run, kind, loader) for loader in loaders.flattened]
     limit, own = run.plan.pass_limits[kind], [length_of(loader) for loader in loaders.flattened]
-    of_ranks = list(zip(*run.runtime.gather_objects(own), strict=True))
+    found = run.runtime.gather_objects(own)
+    if len(counts := sorted(set(map(len, found)))) > 1:
+        raise MisconfigurationException(f"Every rank needs the same number of {kind} loaders, but they have {counts}.")
+    of_ranks = list(zip(*found, strict=True))
     # Training takes what the shortest rank has; evaluation takes everything.
     common = [(min if kind == "train" else max)(lengths) for lengths in of_ranks]
     for loader, length in zip(loaders.flattened, common, strict=True):
@@ -108,7 +111,11 @@ def _prepared(run: Run, kind: str, loader: Any) -> Any:
     if isinstance(loader, DataLoader) and loader.worker_init_fn is None and workers_are_seeded():
         loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=run.runtime.data_rank)
     if run.shard_data and run.runtime.data_size > 1:
-        loader = sharded(loader, run.runtime.data_rank, run.runtime.data_size, training=kind == "train")
+        runtime, position, training = run.runtime, run.position, kind == "train"
+        position.shard_seed = shard_seed() if position.shard_seed is None else position.shard_seed
+        # Ranks may be seeded apart, and evaluation counts each row once only if they deal from one order.
+        seed = position.shard_seed if training else runtime.broadcast(position.shard_seed)
+        loader = sharded(loader, runtime.data_rank, runtime.data_size, training, seed, run.overfit and kind != "test")
     return loader
 
 

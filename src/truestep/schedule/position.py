@@ -45,6 +45,8 @@ class Position:
     savers_await_validation: bool = False
     """Whether the checkpoint callbacks have yet to hear of that validation."""
     epochs_wound_up: int = 0
+    shard_seed: int | None = None
+    """What the ranks' shards are shuffled by, which a restart keeps however it was seeded."""
     evaluated_batches: dict[int, int] = field(default_factory=dict)
     """For each evaluation loader, the step of its next `on_step` row. New loaders start at 0."""
 
