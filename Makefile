@@ -18,9 +18,13 @@ test: $(VENV)/dev.installed
 
 test-gpu: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
-bench: $(VENV)/dev.installed
+# Rewrites the CPU tables and the chart of docs/performance.md. Run it on an idle machine.
+bench: $(VENV)/bench.installed
+	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/tables.py
 
 $(VENV)/%.installed: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
