@@ -198,8 +198,7 @@ class _ModelCheckpoint:
             self._last_global_step_saved = trainer.global_step
 
     def _update_best_and_save(self: Any, current: Any, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        ranked, path, evicted = getattr(self, "_pending", None) or ({}, None, None)
-        if not path or current != ranked["current_score"]:
+        if not self._pending or current != self._pending[0]["current_score"]:
             raise MisconfigurationException(
                 "`_update_best_and_save` can be called only by its own override, with the score that it was given."
             )
