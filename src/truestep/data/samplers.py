@@ -46,11 +46,15 @@ def unshuffled(loader: Any) -> Any:
     return loader if in_order else with_sampler(loader, SequentialSampler(loader.dataset))  # type: ignore[arg-type]
 
 
-def sharded(loader: Any, rank: int, ranks: int, training: bool) -> Any:
+def shard_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def sharded(loader: Any, rank: int, ranks: int, training: bool, seed: int = 0, overfit: bool = False) -> Any:
     """This rank's part of a map-style DataLoader. Only training is padded, so that every rank takes each step."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return loader
-    batches, seed = loader.batch_sampler, int(os.environ.get("PL_GLOBAL_SEED", 0))
+    batches = loader.batch_sampler
     stock_batches = batches is None or type(batches) is BatchSampler
     sampler: Any = getattr(batches, "sampler", loader.sampler)
     if type(sampler) is DistributedSampler and stock_batches and not training and not sampler.drop_last:
@@ -63,8 +67,10 @@ def sharded(loader: Any, rank: int, ranks: int, training: bool) -> Any:
         vars(twin).update(batch_sampler=_Shard(batches, rank, ranks, training, seed), _iterator=None)
         return twin
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
-    if training and (shuffles or type(sampler) is SequentialSampler):
-        return with_sampler(loader, DistributedSampler(sampler.data_source, ranks, rank, shuffles, seed))
+    if shuffles or (training and type(sampler) is SequentialSampler):
+        # As in Lightning, training is shuffled even where the loader is not.
+        stock: Any = DistributedSampler(sampler.data_source, ranks, rank, not overfit, seed)
+        return with_sampler(loader, stock if training else _Unpadded(stock))
     return with_sampler(loader, _Shard(sampler, rank, ranks, training, seed))
 
 
@@ -77,14 +83,8 @@ class _Shard(Sampler[Any]):
                 f"{type(source).__name__} has no length, so it cannot be divided among ranks. Give each rank its own "
                 "part yourself, with `Trainer(use_distributed_sampler=False)`."
             )
-        self.source, self.rank, self.num_replicas, self.padded, self.seed, self.epoch = (
-            source,
-            rank,
-            ranks,
-            padded,
-            seed,
-            0,
-        )
+        self.source, self.rank, self.num_replicas = source, rank, ranks
+        self.padded, self.seed, self.epoch = padded, seed, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -96,6 +96,12 @@ class _Shard(Sampler[Any]):
         return math.ceil((len(self.source) - self.rank * (not self.padded)) / self.num_replicas)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.padded and getattr(self.source, "replacement", False) is True:
+            # Independent draws may come from each rank's own generator, as they do in Lightning.
+            order: Any = list(self.source)
+            places = DistributedSampler[int](order, self.num_replicas, self.rank, seed=self.seed + self.epoch)
+            yield from (order[place] for place in places)
+            return
         # The ranks' generators drift apart, and their shards are disjoint only if all draw the same order.
         with isolated_random():
             seed_host((self.seed + self.epoch) % 2**32)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from truestep.engine.run import Run
 
 _FLAGS = 7
+_MOST_PENDING_BYTES = 2**30
 
 
 def agree(run: Run) -> None:
@@ -29,7 +30,7 @@ def agree(run: Run) -> None:
 
     run.stopping.clear()
     run.stopping.update([BY_A_RANK] * any(asked) + [BY_TIME_LIMIT] * any(timed_out))
-    run.signals.received = int(max(signals))
+    run.signals.received = int(max(signals)) if any(signals) and _can_save_here(run) else 0
     clock.seconds = seconds[0]
     clock.samples, clock.tokens = clock.samples + int(sum(samples)), clock.tokens + int(sum(tokens))
     position.uncounted, position.out_of_data = (0, 0), any(ended)
@@ -45,6 +46,14 @@ def agree_to_step(run: Run, counts: tuple[int, int] | None, ran_dry: bool) -> tu
     if any(dry) and not all(dry):
         warn_of_uneven_data()
     return (int(sum(samples)), int(sum(tokens))) if all(ready) else None
+
+
+def _can_save_here(run: Run) -> bool:
+    """A save inside a window gathers every rank's gradients, so a large job acts on a signal when the window closes."""
+    if not run.position.held or run.runtime.sharded:
+        return True
+    pending: int = sum(parameter.nbytes for parameter in run.module.parameters() if parameter.requires_grad)
+    return pending * run.runtime.world_size <= _MOST_PENDING_BYTES
 
 
 def _values_are_wanted(run: Run) -> bool:

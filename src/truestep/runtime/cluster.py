@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 import torch.distributed as dist
 
 from truestep.utilities.exceptions import MisconfigurationException
+from truestep.utilities.rank_zero import rank_zero_warn
 
 
 def _number(*names: str, default: int = 0) -> int:
@@ -193,7 +194,14 @@ class SLURMEnvironment(ClusterEnvironment):
         return _number("SLURM_NODEID")
 
     def local_world_size(self) -> int | None:
-        return -(-self.world_size() // _number("SLURM_NNODES", default=1))
+        return -(-self.world_size() // _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", default=1))
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        super().validate_settings(num_devices, num_nodes)
+        if self.world_size() > 1 and "SLURM_STEP_ID" not in os.environ:
+            rank_zero_warn(
+                "No job step is running, so this task may wait for the others in vain. Use `srun python ...`."
+            )
 
     def requeue(self) -> None:
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")

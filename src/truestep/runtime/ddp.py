@@ -115,6 +115,11 @@ class DDPRuntime(DistributedRuntime):
     def _forward(self, function: Callable[[], Any]) -> Any:
         ddp = self._wrapped(may_change=self.opens_window)
         if not self.closes_window:
+            if ddp.static_graph:
+                raise MisconfigurationException(
+                    "torch's `static_graph` cannot accumulate gradients. Leave it out, with "
+                    "`find_unused_parameters=True` if some parameters get no gradient."
+                )
             with ddp.no_sync():
                 return ddp(function)
         if self._ready_order is None and self.world_size > 2:
@@ -187,7 +192,10 @@ class DDPRuntime(DistributedRuntime):
         return {"ready_order": list(self._ready_order or ()), "buffers": buffers}
 
     def load_state_dict(self, state: dict[str, Any], mid_window: bool) -> list[str]:
-        if state.get("ready_order"):
+        reasons = []
+        if state.get("ready_order") and self.options.get("static_graph"):
+            reasons.append("with `static_graph` on more than two ranks, the first steps round differently")
+        elif state.get("ready_order"):
             ddp, self._ready_order = self._wrapped(), state["ready_order"]
             ddp(self._loss_of_nothing).backward()
         if mid_window:
@@ -195,4 +203,4 @@ class DDPRuntime(DistributedRuntime):
         for name, value in state.get("buffers", {}).items():
             self._module.get_buffer(name).copy_(value)
         stateful = self.comm_hook is not None and hasattr(self.comm_hook[0], "error_dict")
-        return ["the communication hook's state is not saved"] if stateful else []
+        return reasons + ["the communication hook's state is not saved"] * stateful

@@ -44,7 +44,8 @@ class Job:
         self.first_error: str | None = None
         self._children: list[subprocess.Popen[bytes]] = []
         self._leaving = False
-        self._calls = 0
+        self._calls = self._joins = 0
+        self._root: Any = None
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
         self._world: Any = None
         self._saving: Any = None
@@ -75,7 +76,9 @@ class Job:
         """Make the process groups, or take up those that exist."""
         size = cluster.world_size()
         if not dist.is_initialized():
-            store, device_id = _open_store(cluster, timeout), device if device.type == "cuda" else None
+            # A program may destroy the group between calls, and only the first store's port is known to all.
+            self._root, self._joins = self._root or _open_store(cluster, timeout), self._joins + 1
+            store, device_id = dist.PrefixStore(str(self._joins), self._root), device if device.type == "cuda" else None
             dist.init_process_group(backend, None, timeout, size, cluster.global_rank(), store, device_id=device_id)
             self.made_group = True
             atexit.register(self._leave_group, os.getpid())
@@ -180,7 +183,7 @@ class Job:
 
     def _leave_group(self, owner: int) -> None:
         if os.getpid() == owner and dist.is_initialized() and not self._leaving:
-            self._store = self._world = self._saving = self.control = None
+            self._root = self._store = self._world = self._saving = self.control = None
             dist.destroy_process_group()
 
     def _end_children(self, owner: int) -> None:
@@ -204,7 +207,9 @@ def _open_store(cluster: ClusterEnvironment, timeout: timedelta) -> Any:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = dist.TCPStore(address, port, size, False, timeout)
         return dist.PrefixStore(_name_of_attempt(store, rank, size), store)
-    listener = socket.create_server((address, port), backlog=size).detach() if address == "127.0.0.1" and not rank else None
+    listener = (
+        socket.create_server((address, port), backlog=size).detach() if address == "127.0.0.1" and not rank else None
+    )
     return dist.TCPStore(address, port, size, not rank, timeout, multi_tenant=True, master_listen_fd=listener)
 
 
