@@ -26,10 +26,10 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/tables.py
 
-$(VENV)/%.installed: pyproject.toml
+$(VENV)/%.installed: pyproject.toml constraints.txt
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 -include clients/clients.mk

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.callback import Callback
+from truestep.tuner.trial import refuse_sharding
 from truestep.utilities.parsing import lightning_setattr
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ class Finder(Callback):
 
     _searches = True
     _found: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_sharding(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._found)

@@ -145,7 +145,7 @@ def restore_optimizers(run: Run, checkpoint: dict[str, Any], source: str) -> Non
 
 
 def _shard_state(optimizer: torch.optim.Optimizer) -> None:
-    from truestep.runtime.sharded import like
+    from truestep.runtime.materialise import like
 
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
@@ -202,8 +202,10 @@ def identity(run: Run) -> dict[str, Any]:
     """What tells one experiment from another: the model's class, and the hyperparameters as text."""
     owners = [("", run.module)] + ([] if run.datamodule is None else [("data.", run.datamodule)])
     values = {f"{prefix}{key}": value for prefix, owner in owners for key, value in owner.hparams_initial.items()}
+    # `fully_shard` gives a module a subclass of torch's making.
+    kind = next(kind for kind in type(run.module).__mro__ if not kind.__module__.startswith("torch.distributed"))
     return {
-        "model": type(run.module).__qualname__.removeprefix("FSDP" * run.runtime.sharded),
+        "model": kind.__qualname__,
         "hparams": {key: _text(value) for key, value in values.items()},
     }
 

@@ -98,7 +98,8 @@ def evaluation_mode(run: Run, stage: RunningStage) -> Iterator[None]:
     """No gradients, and the module in eval mode. Afterwards every submodule has its own mode back."""
     word = _word(stage)
     # Tensors made in inference mode cannot take part in later training, so a fit never uses it.
-    inference = run.inference_mode and run.state.fn is not TrainerFn.FITTING
+    # A sharded model keeps the tensors that it gathers into, for that later training too.
+    inference = run.inference_mode and run.state.fn is not TrainerFn.FITTING and not run.runtime.sharded
     modes = [(module, module.training) for module in run.module.modules()]
     with in_stage(run, stage), torch.inference_mode() if inference else torch.no_grad():
         run.hooks.call_module(f"on_{word}_model_eval")

@@ -101,6 +101,8 @@ class Run:
         """Whether a limit or a stop request cut the epoch short, and it is being wound up."""
         self.replaying = False
         """Whether hooks are running again for a resume, and so may write no rows."""
+        self.last_check: Callable[[Any], None] | None = None
+        """Given the Trainer just before the first step, to refuse a run that is certain to fail."""
         self.training_began = False
         self.in_step = False
         self.rescued = False

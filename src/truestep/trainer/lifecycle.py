@@ -21,6 +21,7 @@ from truestep.engine.optimizers import configure_optimizers
 from truestep.engine.states import RunningStage, TrainerFn, TrainerStatus
 from truestep.loggers import CSVLogger, TensorBoardLogger
 from truestep.metrics.sync import prepare_metric_objects
+from truestep.preview import refuse_certain_failures
 from truestep.runtime.batch_norm import sync_batch_norm, unsync_batch_norm
 from truestep.runtime.cluster import SLURMEnvironment
 from truestep.runtime.speedups import fuse
@@ -83,8 +84,8 @@ def execute(
             _call_everyone(run, "teardown")
             run.io.wait()
             _share_trust(run)
+            run.signals.received = max(run.runtime.gather_objects(run.signals.noted))
             run.runtime.finish()
-            run.signals.received = run.signals.noted
             run.signals.act()
         except BaseException as exception:
             _interrupt(trainer, exception)
@@ -246,6 +247,7 @@ def _begin_fit(run: Run) -> None:
     run.ledger.begin_fit()
     run.position = Position(validated_at=old.validated_at)
     run.can_validate = has_source(run, "val") and overrides(run.module, "validation_step")
+    run.last_check = refuse_certain_failures
     run.stop_requests.clear()
     run.stopping.clear()
     run.monitors_found.clear()

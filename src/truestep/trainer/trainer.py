@@ -22,6 +22,7 @@ from truestep.engine.states import TrainerFn
 from truestep.loggers import CSVLogger, Logger, TensorBoardLogger
 from truestep.loggers.logger import DummyLogger
 from truestep.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from truestep.preview import Forecast, plan_fit
 from truestep.profilers import Profiler, choose_profiler
 from truestep.runtime.compiling import Compiler
 from truestep.schedule.cadence import parse_cadence
@@ -296,6 +297,16 @@ class Trainer(TrainerViews):
         if not results:
             rank_zero_warn("`tune` has nothing to do: give the Trainer `auto_lr_find` or `auto_scale_batch_size`.")
         return results
+
+    def plan(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: LightningDataModule | None = None,
+    ) -> Forecast:
+        """What `fit` would do, found without a training step and leaving no trace."""
+        return plan_fit(self, lambda: self._attach(model, datamodule, train=train_dataloaders, val=val_dataloaders))
 
     def save_checkpoint(
         self, filepath: PathLike, weights_only: bool | None = None, storage_options: Any = None

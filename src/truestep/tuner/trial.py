@@ -188,9 +188,18 @@ def progress_bar(trainer: Trainer, title: str, total: int | None) -> Any:
     return tqdm(desc=title, total=total, disable=not shown)
 
 
+def refuse_sharding(trainer: Trainer) -> None:
+    if trainer._run.runtime.sharded:
+        raise MisconfigurationException(
+            "A search cannot run on a sharded model: sharding cannot be undone, and a rank that runs out of memory "
+            'would leave the others waiting. Search with `strategy="ddp"` or on one device, and set what it finds.'
+        )
+
+
 def is_skipped(trainer: Trainer) -> bool:
     """Whether to leave a search out: a resumed run has its outcome already, and `fast_dev_run` wants none."""
     run = trainer._run
+    refuse_sharding(trainer)
     if trainer.fast_dev_run:
         rank_zero_warn("`fast_dev_run` is on, so there is no search.")
     resuming = run.state.fn is TrainerFn.FITTING and run.ckpt_path is not None and not run.training_began
