@@ -17,7 +17,8 @@ from tests.callbacks.backbone import (
     saver,
 )
 from tests.kit import Tally, make_trainer, ones
-from truestep.callbacks import LambdaCallback, ModelCheckpoint, ModelPruning
+from truestep.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, ModelPruning
+from truestep.demos import BoringModel
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 
 NO_TICKET = {"use_lottery_ticket_hypothesis": False}
@@ -192,3 +193,9 @@ def test_targets_that_the_model_lacks_are_refused():
         fit(OURS, ModelPruning("l1_unstructured", [(torch.nn.Linear(1, 1), "weight")]))
     with pytest.raises(MisconfigurationException, match="nothing to prune"):
         make_trainer(ModelPruning("l1_unstructured"), max_epochs=1).fit(Tally(), ones(1))
+
+
+def test_an_average_may_not_bring_pruned_weights_back():
+    trainer = make_trainer(ModelPruning("l1_unstructured"), EMAWeightAveraging(), max_epochs=2)
+    with pytest.raises(MisconfigurationException, match="average in another"):
+        trainer.fit(BoringModel())

@@ -99,3 +99,7 @@ def test_the_exception_crosses_processes():
 def test_bad_arguments_are_refused(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         SpikeDetection(**options)
+
+
+def test_a_steady_loss_stays_steady_where_the_window_changes_size():
+    assert spike_in(OURS, [1.0] * 10, {"rtol": 0.1}, batches=5, accumulate_grad_batches=4) is None

@@ -12,10 +12,12 @@ import yaml
 
 import truestep
 from tests.cli.parts import QUIET, Shift, Size, parts_for
+from tests.tuner.subjects import Bowl
 from truestep import Trainer
 from truestep.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from truestep.cli import LightningCLI, ReduceLROnPlateau, SaveConfigCallback, instantiate_class, instantiate_module
 from truestep.core import class_paths
+from truestep.utilities.exceptions import InvalidArgument
 
 ours = parts_for("truestep")
 Net, Data = ours.Net, ours.Data
@@ -355,3 +357,11 @@ truestep.cli.LightningCLI()
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == [f"{LearningRateMonitor.__module__}.LearningRateMonitor", "False"]
     assert "pip install 'jsonargparse[signatures]'" in done.stderr
+
+
+def test_fit_runs_the_searches_that_the_config_asks_for():
+    flags = [*FIT, "--trainer.auto_lr_find=true", "--trainer.auto_scale_batch_size=power", "--model.room=4"]
+    cli = LightningCLI(Bowl, args=flags)
+    assert cli.model.lr != 0.01 and (cli.model.rates[-1], cli.model.sizes[-1]) == (cli.model.lr, 4)
+    with pytest.raises(InvalidArgument, match="`--optimizer` does not read"):
+        LightningCLI(Bowl, args=[*flags, "--optimizer=SGD"])

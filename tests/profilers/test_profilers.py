@@ -88,6 +88,13 @@ def test_only_hooks_that_run_are_listed():
         assert [path.name for path in Path(profiler.dirpath).iterdir()] == ["fit-perf.txt"]
     unwritten = "[LightningModule]BoringModel.on_train_start"
     assert unwritten in theirs.recorded_durations and unwritten not in ours.recorded_durations
+    loop = {
+        "run_training_batch",
+        "[_TrainingEpochLoop].train_dataloader_next",
+        STEP.replace("training_step", "backward"),
+    }
+    assert loop <= ours.recorded_durations.keys() & theirs.recorded_durations.keys()
+    assert "run_training_epoch" in theirs.recorded_durations.keys() - ours.recorded_durations.keys()
 
 
 def test_simple_table(monkeypatch):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import prune
 
+from truestep.callbacks.weight_averaging import WeightAveraging
 from truestep.checkpoint.snapshot import detached
 from truestep.checkpoint.weights import plain_keys
 from truestep.core.callback import Callback
@@ -159,6 +160,10 @@ class ModelPruning(Callback):
         self._handles = [module.register_load_state_dict_pre_hook(_meet_saved_weights) for module in owners]
         if stage != "fit":
             return
+        if any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks):
+            raise MisconfigurationException(
+                "An average of weights under different masks is not pruned. Prune in one fit, and average in another."
+            )
         if not targets:
             raise MisconfigurationException("ModelPruning found nothing to prune. Make the layers in `__init__`.")
         self._run, self._pending, self._kept, self._initial, self._twins = trainer._run, {}, None, {}, {}

@@ -53,10 +53,6 @@ class SpikeDetection(Callback):
         self.bad_batches: list[int] = []
         self._losses: deque[list[float | None]] = deque(maxlen=window)
         """For each recent batch, the loss of every rank: so all ranks have the same state, and decide alike."""
-        self._divisor = 1
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._divisor = trainer._run.position.window
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -64,7 +60,8 @@ class SpikeDetection(Callback):
         loss = (outputs or {}).get("loss")
         if loss is None and batch is not None and not pl_module.automatic_optimization:
             raise MisconfigurationException("SpikeDetection needs `training_step` to return the loss.")
-        losses = trainer._run.runtime.gather_objects(None if loss is None else loss.item() * self._divisor)
+        run = trainer._run
+        losses = run.runtime.gather_objects(None if loss is None else loss.item() * run.position.window)
         if batch_idx >= self.warmup and any(self._is_spike(loss, rank) for rank, loss in enumerate(losses)):
             self.bad_batches += range(max(batch_idx - 1, 0), batch_idx + 1)
             if trainer.is_global_zero:

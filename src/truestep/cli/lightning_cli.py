@@ -278,6 +278,15 @@ class LightningCLI:
         classes = added[keys[0]][0]
         return section.as_dict() if isinstance(classes, tuple) else _with_class_path(classes, section)
 
+    def before_fit(self) -> None:
+        """Run the searches that `auto_scale_batch_size` and `auto_lr_find` ask for."""
+        if self.trainer.auto_lr_find and "configure_optimizers" in vars(self.model):
+            raise InvalidArgument(
+                "`auto_lr_find` sets the module's rate, which `--optimizer` does not read. Use a LearningRateFinder."
+            )
+        if self.trainer.auto_lr_find or self.trainer.auto_scale_batch_size:
+            self.trainer.tune(self.model, datamodule=self.datamodule)
+
     def _run_subcommand(self, subcommand: str) -> None:
         getattr(self, f"before_{subcommand}", lambda: None)()
         getattr(self.trainer, subcommand)(**self._prepare_subcommand_kwargs(subcommand))

@@ -163,6 +163,7 @@ def hyperparameters_to_log(
     merged: dict[str, Any] = {}
     for source in sources:
         hparams = {key: value for key, value in source.hparams_initial.items() if key != "_class_path"}
+        hparams |= getattr(source, "_hparams_tuned", {})
         if clashes := [key for key in hparams if key in merged and not _same(merged[key], hparams[key])]:
             raise RuntimeError(
                 f"Error while merging hparams: the keys {clashes} have different values in the module and in the "

@@ -121,12 +121,7 @@ class TensorBoardLogger(FolderLogger):
                 f"be a tensor or a tuple of the arguments of forward(), but it is {type(example).__name__}."
             )
             return
-        # Tracing reads every property, and without this flag `trainer` raises on a module that has none.
-        vars(model)["_jit_is_scripting"] = True
-        try:
-            self.experiment.add_graph(model, _as_batch(model, example))
-        finally:
-            del vars(model)["_jit_is_scripting"]
+        self.experiment.add_graph(model, _as_batch(model, example))
 
     @rank_zero_only
     def save(self) -> None:

@@ -54,11 +54,14 @@ def get_init_args(frame: FrameType) -> dict[str, Any]:
     return {**{name: values[name] for name in names[1:]}, **values.get(keywords or "", {})}
 
 
+def _owners(model: Any) -> tuple[Any, Any]:
+    return model, getattr(getattr(model, "_trainer", None), "datamodule", None)
+
+
 def _holders(model: Any, attribute: str) -> list[Any]:
     """Everything that has the attribute, the one that takes precedence last."""
-    datamodule = getattr(getattr(model, "_trainer", None), "datamodule", None)
     holders = []
-    for owner in (model, datamodule):
+    for owner in _owners(model):
         if owner is not None and hasattr(owner, attribute):
             holders.append(owner)
         if attribute in (hparams := getattr(owner, "hparams", ())):
@@ -90,3 +93,7 @@ def lightning_setattr(model: Any, attribute: str, value: Any) -> None:
             holder[attribute] = value
         else:
             setattr(holder, attribute, value)
+    for owner in _owners(model):
+        # For the loggers. `hparams_initial` stays, since a restart knows its earlier run by it.
+        if attribute in getattr(owner, "_hparams_initial", ()):
+            owner._hparams_tuned = {**getattr(owner, "_hparams_tuned", {}), attribute: value}
