@@ -7,11 +7,12 @@ It is written last and renamed into place, so the folder is at every moment the 
 import io
 import os
 import pickle
+import shutil
 import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,12 +22,19 @@ from torch import Tensor
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.tensor import DTensor
 
-from truestep.checkpoint import storage
+from truestep.checkpoint import atomic, storage
 from truestep.runtime.containers import map_leaves
-from truestep.runtime.sharded import like
-from truestep.utilities.cloud_io import is_local, locate
+from truestep.runtime.materialise import like, whole
+from truestep.utilities.cloud_io import is_local, local_path, locate
 
 _CHUNK = 4 * 2**20
+_INDEX_NAMES = {
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties "
+    "TensorStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.serialization": "_get_layout",
+    "torch": "Size",
+}
 
 
 def is_sharded(value: Any) -> bool:
@@ -36,23 +44,34 @@ def is_sharded(value: Any) -> bool:
 def gathered(checkpoint: dict[str, Any], keep: bool) -> dict[str, Any]:
     """The checkpoint with whole tensors in host memory. Every rank takes part, and only one need `keep` them."""
 
-    def whole(tensor: Any) -> Tensor | None:
-        full = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-        return full.cpu() if keep else None
+    found: dict[Any, Tensor | None] = {}
 
-    return map_leaves(checkpoint, is_sharded, whole)  # type: ignore[no-any-return]
+    def gather(tensor: DTensor) -> Tensor | None:
+        if (key := _memory_of(tensor)) not in found:
+            full = whole(tensor)
+            found[key] = full.cpu() if keep else None
+        return found[key]
+
+    return map_leaves(checkpoint, is_sharded, gather)  # type: ignore[no-any-return]
+
+
+def _memory_of(tensor: DTensor) -> Any:
+    """The same for tied weights, which are stored once."""
+    local = tensor.to_local()
+    return local.untyped_storage()._cdata, local.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def split(checkpoint: dict[str, Any], copy: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The checkpoint with placeholders, and the sharded tensors; with `copy`, in host memory of their own."""
     weights = {(tuple(v.shape), v.placements): k for k, v in checkpoint["state_dict"].items() if is_sharded(v)}
     tensors: dict[str, Tensor] = {}
+    keys: dict[Any, str] = {}
 
     def placeholder(tensor: DTensor) -> dict[str, Any]:
-        key, shape = str(len(tensors)), tuple(tensor.shape)
-        tensors[key] = tensor.detach()
-        if copy:
-            local = tensor.to_local().detach().to("cpu", copy=True)
+        key, shape = keys.setdefault(_memory_of(tensor), str(len(keys))), tuple(tensor.shape)
+        if key not in tensors:
+            local = tensor.to_local().detach()
+            local = local.to("cpu", copy=True) if copy else local
             tensors[key] = DTensor(local, tensor._spec, requires_grad=False)
         # On loading, it is spread as that weight then is, whatever the number of ranks.
         return {"shard": key, "shape": shape, "dtype": tensor.dtype, "like": weights.get((shape, tensor.placements))}
@@ -60,27 +79,61 @@ def split(checkpoint: dict[str, Any], copy: bool) -> tuple[dict[str, Any], dict[
     return map_leaves(checkpoint, is_sharded, placeholder), tensors
 
 
-def save(meta: dict[str, Any], tensors: dict[str, Tensor], path: str, group: Any, options: Any = None) -> None:
-    """Called on every rank of `group`."""
-    rank, names = dist.get_rank(group), [f"shards-{uuid.uuid4().hex[:12]}"]
-    dist.broadcast_object_list(names, 0, group)
-    folder = os.path.join(path, names[0])
-    with _plainly("save", path):
+def save(
+    meta: dict[str, Any], tensors: dict[str, Tensor], path: str, group: Any, options: Any = None, link: str = ""
+) -> None:
+    """Called on every rank of `group`, all of which succeed or raise. `link` gets the same files, as hard links."""
+    rank = dist.get_rank(group)
+    name = _jointly(group, path, lambda: f"shards-{uuid.uuid4().hex[:12]}")[0]
+    folder = os.path.join(path, name)
+
+    def checksums() -> dict[str, int]:
+        filesystem, inner = locate(folder, **(options or {}))
+        files = (os.path.basename(file) for file in filesystem.ls(inner, detail=False))
+        own = [file for file in files if file.startswith(f"__{rank}_") or (file == ".metadata" and not rank)]
+        return {file: _checksum(filesystem, f"{inner}/{file}") for file in own}
+
+    def commit(target: str) -> None:
+        if is_local(target):
+            atomic._sync_folder(os.path.join(target, name))
+        storage.save({**meta, "shards": {"folder": name, "files": sums}}, os.path.join(target, storage.META), options)
+        storage.remove_shards(target, keep=name, options=options)
+
+    def add_link() -> None:
+        with storage.making_way(link, for_folder=True):
+            shutil.copytree(folder, os.path.join(link, name), copy_function=os.link)
+            commit(link)
+
+    with ExitStack() as stack:
+        _jointly(group, path, None if rank else lambda: stack.enter_context(storage.making_way(path, for_folder=True)))
         writer = dcp.FileSystemWriter(folder) if is_local(path) else FsspecWriter(folder, **(options or {}))
-        dcp.save(tensors, storage_writer=writer, process_group=group)
-    filesystem, inner = locate(folder, **(options or {}))
-    own = [os.path.basename(name) for name in filesystem.ls(inner, detail=False)]
-    own = [name for name in own if name.startswith(f"__{rank}_") or (name == ".metadata" and not rank)]
-    sums: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(sums, {name: _checksum(filesystem, f"{inner}/{name}") for name in own}, group)
-    if rank == 0:
-        files = {name: checksum for of_rank in sums for name, checksum in of_rank.items()}
-        storage.save(
-            {**meta, "shards": {"folder": names[0], "files": files}}, os.path.join(path, storage.META), options
-        )
-        for old in filesystem.ls(os.path.dirname(inner), detail=False):
-            if os.path.basename(old).startswith("shards-") and os.path.basename(old) != names[0]:
-                filesystem.rm(old, recursive=True)
+        try:
+            with _plainly("save", path):
+                dcp.save(tensors, storage_writer=writer, process_group=group)
+        except OSError:
+            if is_local(path):  # The disk may be full.
+                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    os.rmdir(path)
+            raise
+        sums = {file: value for of_rank in _jointly(group, path, checksums) for file, value in of_rank.items()}
+        _jointly(group, path, None if rank else lambda: commit(path))
+    _jointly(group, link, add_link if link and not rank else None)
+
+
+def _jointly(group: Any, path: str, action: Callable[[], Any] | None) -> list[Any]:
+    """Every rank's result. If any fails, all raise, and none is left waiting."""
+    result = failure = None
+    try:
+        result = action and action()
+    except Exception as error:
+        failure = error
+    outcomes: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(outcomes, (result, failure and repr(failure)), group)
+    for rank, (_, cause) in enumerate(outcomes):
+        if cause:
+            raise OSError(f"Could not save {path} on rank {rank}: {cause}") from failure
+    return [result for result, _ in outcomes]
 
 
 def verify(meta: Mapping[str, Any], path: str, rank: int = 0, ranks: int = 1) -> None:
@@ -100,6 +153,8 @@ def fill(
     tensors: dict[str, Tensor] = {}
 
     def make(placeholder: dict[str, Any], name: str | None = None) -> Tensor:
+        if placeholder["shard"] in tensors:
+            return tensors[placeholder["shard"]]
         template = (weights or {}).get(name or placeholder["like"])
         shape, dtype = placeholder["shape"], placeholder["dtype"]
         fits = template is not None and is_sharded(template) and template.shape == shape
@@ -111,10 +166,11 @@ def fill(
         return tensors.setdefault(placeholder["shard"], tensor)
 
     for name, value in meta["state_dict"].items():
-        if _is_placeholder(value):
+        if storage.is_placeholder(value):
             make(value, name)
-    checkpoint: dict[str, Any] = map_leaves(meta, _is_placeholder, make)
-    with _plainly("load", path):
+    checkpoint: dict[str, Any] = map_leaves(meta, storage.is_placeholder, make)
+    with _plainly("load", path), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         dcp.load(tensors, storage_reader=_Reader(_folder(meta, path)), process_group=group, no_dist=group is None)
     del checkpoint["shards"]
     return checkpoint
@@ -129,12 +185,13 @@ def spread(checkpoint: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
             checkpoint[key] = like(value, weights[key])
 
 
-def _is_placeholder(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() == {"shard", "shape", "dtype", "like"}
-
-
 def _folder(meta: Mapping[str, Any], path: str) -> str:
-    return os.path.join(path, os.path.basename(meta["shards"]["folder"]))
+    if "shards" not in meta:
+        raise RuntimeError(
+            f"{path} is a folder that truestep did not write. If Lightning did, make it one file with "
+            "`python -m lightning.pytorch.utilities.consolidate_checkpoint`, and load that."
+        )
+    return os.path.join(local_path(path) if is_local(path) else path, os.path.basename(meta["shards"]["folder"]))
 
 
 def _checksum(filesystem: Any, path: str) -> int:
@@ -149,9 +206,7 @@ def _checksum(filesystem: Any, path: str) -> int:
 def _plainly(action: str, path: str) -> Iterator[None]:
     """torch's own exception is no `Exception`, and does not name the checkpoint."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
+        yield
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OSError(f"Could not {action} {path} on rank {rank}: {cause!r}") from error
@@ -160,24 +215,24 @@ def _plainly(action: str, path: str) -> Iterator[None]:
 class _Reader(FsspecReader):
     """torch reads its index with an open pickle, which would run any code in it."""
 
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        filesystem, inner = locate(folder)
+        try:
+            self.index = _IndexUnpickler(io.BytesIO(filesystem.cat_file(f"{inner}/.metadata"))).load()
+        except pickle.UnpicklingError as error:
+            raise storage.UntrustedCheckpointError(f"{os.path.dirname(folder)} was not loaded. {error}") from None
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with self.fs.create_stream(self.fs.concat_path(self.path, ".metadata"), "rb") as file:
-            return _IndexUnpickler(io.BytesIO(file.read())).load()
+        return self.index
 
 
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., Any]:
-        of_index = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
-        if (
-            of_index
-            and "." not in name
-            and name.endswith(("Metadata", "Index", "Properties", "Info", "Meta", "ENCODING"))
-        ):
+        # An entry of bytes, which no checkpoint of ours has, would be read with an open pickle too.
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _INDEX_NAMES.get(module, "").split():
             return super().find_class(module, name)  # type: ignore[no-any-return]
-        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
-            return getattr(torch, name)  # type: ignore[no-any-return]
-        if (module, name) == ("torch.serialization", "_get_layout"):
-            return torch.serialization._get_layout
         if module.startswith("pathlib") and name.endswith("Path"):
             return os.path.join
-        raise storage.UntrustedCheckpointError(f"The checkpoint's index names {module}.{name}, which no index does.")
+        raise pickle.UnpicklingError(f"Its index names {module}.{name}, which no index does.")

@@ -6,6 +6,7 @@ import io
 import mmap
 import os
 import pickle
+import re
 import shutil
 import tarfile
 import tempfile
@@ -28,6 +29,7 @@ _LEGACY_MAGIC = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
 
 META = "meta.pt"
 """The file that makes a folder a sharded checkpoint."""
+_SHARDS = re.compile(r"shards-[0-9a-f]{12}")
 
 
 class DamagedCheckpointError(RuntimeError):
@@ -58,6 +60,7 @@ def save(checkpoint: dict[str, Any], path: PathLike, storage_options: Mapping[st
     module = types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
     with (
         _naming("save", path),
+        making_way(path, for_folder=False),
         atomic.replacing(path, **(storage_options or {})) as sink,
         cast(Any, torch_config).patch({"save.compute_crc32": True}),
     ):
@@ -89,6 +92,8 @@ def load(
         raise InvalidArgument(
             f"A checkpoint is a path, a URL or a file open in binary mode, received {path_or_file!r}."
         )
+    if _is_unfinished(path_or_file):
+        raise DamagedCheckpointError(f"{name} is damaged, or was never finished: it has no {META}.")
     if is_folder(path_or_file):
         return _load_folder(name, map_location, weights_only, lazy)
     with _naming("load", name), _opened(path_or_file) as file:
@@ -105,6 +110,51 @@ def is_folder(path: Any) -> bool:
     return exists(os.path.join(path, META))
 
 
+def _is_unfinished(path: Any) -> bool:
+    """Whether this is a local folder with nothing but shards, as a first save leaves it if it is killed."""
+    local = isinstance(path, str | os.PathLike) and is_local(path) and os.path.isdir(local_path(path))
+    names = os.listdir(local_path(path)) if local else []
+    return bool(names) and all(_SHARDS.fullmatch(name) or name.startswith(".truestep-") for name in names)
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether this entry of a `meta.pt` stands for a sharded tensor."""
+    return isinstance(value, dict) and value.keys() == {"shard", "shape", "dtype", "like"}
+
+
+@contextmanager
+def making_way(path: PathLike, for_folder: bool) -> Iterator[None]:
+    """No rename puts a folder in a file's place or the reverse, so the old one stands aside until the new is whole."""
+    target = local_path(path).rstrip(os.sep) if is_local(path) else ""
+    is_plain_folder = os.path.isdir(target) and not os.path.islink(target)
+    if for_folder:
+        in_the_way = os.path.lexists(target) and not is_plain_folder
+    else:
+        in_the_way = is_plain_folder and (is_folder(target) or _is_unfinished(target))
+    if not in_the_way:
+        yield
+        return
+    stem, extension = os.path.splitext(target)
+    aside = f"{stem}-replaced-{os.urandom(4).hex()}{extension}"  # If the process is killed, "last" finds it there.
+    os.rename(target, aside)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            remove(target)
+            os.rename(aside, target)
+        raise
+    remove(aside)
+
+
+def remove_shards(path: PathLike, keep: str = "", options: Mapping[str, Any] | None = None) -> None:
+    """Delete a sharded checkpoint's subfolders, other than `keep`."""
+    filesystem, inner_path = locate(path, **(options or {}))
+    for entry in filesystem.ls(inner_path, detail=False):
+        if _SHARDS.fullmatch(name := os.path.basename(entry.rstrip("/"))) and name != keep:
+            filesystem.rm(entry, recursive=True)
+
+
 def _load_folder(path: str, map_location: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
     """A sharded checkpoint with whole tensors in host memory, or if `lazy` with placeholders."""
     meta = load(os.path.join(path, META), map_location, weights_only, lazy=lazy)
@@ -117,7 +167,12 @@ def _load_folder(path: str, map_location: Any, weights_only: bool | None, lazy: 
 
 def copy(source: PathLike, target: PathLike) -> None:
     """Make `target` an independent copy of `source`, as safely as `save` would."""
-    with _naming(f"copy {os.fspath(source)} to", target), _streamed(source) as file, atomic.replacing(target) as sink:
+    with (
+        _naming(f"copy {os.fspath(source)} to", target),
+        _streamed(source) as file,
+        making_way(target, for_folder=False),
+        atomic.replacing(target) as sink,
+    ):
         while sink.error is None and (chunk := file.read(4 * atomic.PIECE)):
             sink.write(chunk)
             atomic.release_cache(file)
@@ -133,16 +188,19 @@ def link(source: PathLike, target: PathLike) -> None:
         real_source = os.path.realpath(source, strict=True)
         # A link must never take the place of the file that it would point at.
         if real_source != os.path.join(os.path.realpath(os.path.dirname(target)), os.path.basename(target)):
-            atomic.replace_with_link(real_source, target)
+            with making_way(target, for_folder=False):
+                atomic.replace_with_link(real_source, target)
 
 
 def remove(path: PathLike) -> None:
     """Delete a checkpoint, or the link to one. It is no error if it has gone already."""
     with _naming("remove", path), suppress(FileNotFoundError):
-        if is_folder(path) and not os.path.islink(path):
+        if (is_folder(path) or _is_unfinished(path)) and not os.path.islink(path):
             remove(os.path.join(path, META))  # From here on it is no checkpoint, however much of it is left.
+            remove_shards(path)
             filesystem, inner_path = locate(path)
-            filesystem.rm(inner_path, recursive=True)
+            with suppress(OSError):  # Whatever else was put there stays.
+                filesystem.rmdir(inner_path)
         elif is_local(path):
             os.unlink(local_path(path))
         else:
@@ -153,7 +211,7 @@ def remove(path: PathLike) -> None:
 def exists(path: PathLike) -> bool:
     """Whether the name is taken, if only by a link that leads nowhere."""
     if is_local(path):
-        return os.path.lexists(local_path(path))
+        return os.path.lexists(local_path(path)) and not _is_unfinished(path)
     filesystem, inner_path = locate(path)
     return bool(filesystem.exists(inner_path))
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from truestep.checkpoint import snapshot, storage
 from truestep.checkpoint.weights import plain_keys
 from truestep.runtime.job import JOB
+from truestep.utilities.cloud_io import is_local, local_path
 
 if TYPE_CHECKING:
     from truestep.engine.run import Run
@@ -18,24 +19,40 @@ if TYPE_CHECKING:
 def write_checkpoint(run: Run, path: Any, weights_only: bool, storage_options: Any = None) -> None:
     """Every rank captures, and the first one writes. A twin that a callback asked for is made from the same file."""
     runtime, (twin, link) = run.runtime, run.twin or (None, False)
-    checkpoint, run.twin = snapshot.capture(run, weights_only), None
-    if runtime.sharded:
+    run.twin, sharded = None, runtime.sharded and runtime.mesh is not None
+    if sharded:
+        _prepare_shards(run)
+    checkpoint = snapshot.capture(run, weights_only)
+    if sharded and runtime.saves_shards:
+        _write_folders(run, checkpoint, [path, *([twin] if twin else [])], link, storage_options)
+    elif sharded:
         from truestep.checkpoint import shards
 
-        if not runtime.saves_shards:
-            checkpoint = shards.gathered(checkpoint, keep=runtime.rank == 0)
-    if runtime.saves_shards:
-        meta, tensors = shards.split(checkpoint, copy=run.io.in_background)
-        meta = snapshot.detached(meta) if run.io.in_background else meta
-        for target in (path, *([twin] if twin else [])):
-            run.io.submit(
-                partial(shards.save, meta, tensors, os.fspath(target), JOB.saving_group(), storage_options), target
-            )
-    elif runtime.rank == 0:
+        checkpoint = shards.gathered(checkpoint, keep=runtime.rank == 0)
+    if runtime.rank == 0 and not (sharded and runtime.saves_shards):
         run.io.save_checkpoint(checkpoint, path, storage_options=storage_options)
         if twin is not None:
             run.io.link_checkpoint(path, twin) if link else run.io.copy_checkpoint(checkpoint, path, twin)
     runtime.barrier()
+
+
+def _prepare_shards(run: Run) -> None:
+    if run.runtime.alone and run.runtime.world_size > 1:
+        raise RuntimeError("A sharded model is saved by all ranks together, which cannot be after one has failed.")
+    run.module.state_dict()  # This puts the shards, which hold any pending gradients, in place of gathered weights.
+
+
+def _write_folders(run: Run, checkpoint: dict[str, Any], paths: list[Any], link: bool, options: Any) -> None:
+    from truestep.checkpoint import shards
+
+    meta, tensors = shards.split(checkpoint, copy=run.io.in_background)
+    meta = snapshot.detached(meta) if run.io.in_background else meta
+    targets = [local_path(path) if is_local(path) else os.fspath(path) for path in paths]
+    linked = targets.pop() if link and all(map(is_local, targets)) else ""
+    for target in targets:
+        run.io.submit(partial(shards.save, meta, tensors, target, JOB.saving_group(), options, linked), target)
+    if linked:
+        run.io.submit(lambda: None, linked)  # So that the name counts as taken meanwhile.
 
 
 def read_checkpoint(run: Run, path: Any, weights_only: bool | None) -> dict[str, Any]:
@@ -64,5 +81,10 @@ def fit_to_shards(run: Run, checkpoint: dict[str, Any]) -> dict[str, Any]:
     weights = plain_keys(run.module.state_dict())
     if "shards" in checkpoint:
         checkpoint = shards.fill(checkpoint, os.fspath(run.ckpt_path), weights, JOB.control)
-    shards.spread(checkpoint, weights)
+    own = checkpoint.get(snapshot.KEY, {})
+    if "ranks" in own and "gradients" not in own:  # Unsharded ranks each saved their own part of an open window.
+        parts = [rank["gradients"] for rank in own["ranks"]]
+        names = sorted({name for part in parts for name in part})
+        own["gradients"] = {name: sum(part.get(name, 0) for part in parts) / len(parts) for name in names}
+    shards.spread(checkpoint, weights | dict(run.module.named_parameters()))
     return checkpoint

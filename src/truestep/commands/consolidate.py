@@ -4,6 +4,7 @@ import argparse
 import pickle
 
 from truestep.checkpoint import storage
+from truestep.utilities.cloud_io import locate
 from truestep.utilities.exceptions import InvalidArgument
 
 
@@ -19,7 +20,8 @@ def main(args: argparse.Namespace) -> None:
     folder = args.folder.rstrip("/")
     target = args.output or args.named_output or f"{folder}.consolidated"
     if not storage.is_folder(folder):
-        found = "already one file" if storage.exists(folder) else "not there"
+        filesystem, inner = locate(folder)
+        found = "already one file" if filesystem.isfile(inner) else "not there, or lacks that file"
         raise InvalidArgument(
             f"{folder} is no sharded checkpoint, which is a folder with a {storage.META}: it is {found}."
         )
@@ -27,7 +29,7 @@ def main(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{target} exists. Remove it, or name another file.")
     try:
         checkpoint = storage.load(folder, weights_only=not args.trust)
-    except (storage.DamagedCheckpointError, pickle.UnpicklingError) as error:
+    except (RuntimeError, pickle.UnpicklingError) as error:
         raise InvalidArgument(str(error).replace("`weights_only=False`", "--trust")) from None
     storage.save(checkpoint, target)
     print(f"Wrote {target}")

@@ -6,7 +6,6 @@ import reprlib
 import zipfile
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -16,7 +15,8 @@ from truestep.checkpoint import interop, snapshot, storage
 from truestep.checkpoint.allowed import Refused, modern_name, resolve
 from truestep.checkpoint.integrity import ZIP_MAGIC, verify_archive
 from truestep.checkpoint.unpickler import _Unpickler
-from truestep.runtime.containers import map_tensors
+from truestep.runtime.containers import map_leaves, map_tensors
+from truestep.utilities.cloud_io import locate
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -41,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Print the description. The exit status is 1 if the file is damaged."""
-    sharded, unread = os.path.isdir(args.file), set[str]()
-    name = os.path.join(args.file, "meta.pt") if sharded else args.file
-    if sharded and not os.path.exists(name):
+    sharded, unread = storage.is_folder(args.file), set[str]()
+    name = os.path.join(args.file, storage.META) if sharded else args.file
+    if not sharded and os.path.isdir(name):
         raise ValueError(
             f"{args.file} is a folder, and has no meta.pt as a sharded checkpoint does. Name a file in it."
         )
@@ -54,14 +54,15 @@ def main(args: argparse.Namespace) -> int:
         if not isinstance(checkpoint, Mapping) or not checkpoint.keys() & {"state_dict", snapshot.KEY}:
             raise ValueError(f"{name} is no checkpoint of a Trainer: it holds {_plain(_brief.repr(checkpoint))[:300]}.")
         snapshot.check_format({"state_dict": {}, **checkpoint}, name, for_training=False)
-        sections = describe(checkpoint, sharded)
+        if sharded:
+            filesystem, inner = locate(args.file)
+            size = filesystem.du(inner)
+            integrity = _shards_integrity(checkpoint, args.file, args.quick) or integrity
+        sections = describe(_with_shapes(checkpoint) if sharded else checkpoint, sharded)
     except (RuntimeError, storage.UntrustedCheckpointError) as error:
         raise ValueError(_plain(str(error))) from error
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"{name} has the keys of a checkpoint, but not their usual contents: {error!r}.") from error
-    if sharded:
-        size = sum(path.stat().st_size for path in Path(args.file).rglob("*") if path.is_file())
-        integrity += " (meta.pt only: the shards were not read)"
     sections["File"] |= {"size": _bytes(size), "integrity": integrity}
     if damaged := integrity.startswith("DAMAGED"):
         sections["File"]["resumes"] = "no: it is damaged"
@@ -91,7 +92,8 @@ def describe(checkpoint: Mapping[str, Any], sharded: bool = False) -> dict[str, 
         position |= {
             unit: f"{round(clock[unit], 2):,}" for unit in ("batches", "samples", "tokens", "seconds") if clock[unit]
         }
-        optional = {"batches in the open window": place["held"], "stop asked by": ", ".join(own["stop_requests"])}
+        askers = sorted({asker for rank in own["ranks"] for asker in rank["stop_requests"]})
+        optional = {"batches in the open window": place["held"], "stop asked by": ", ".join(askers)}
         position |= {key: value for key, value in optional.items() if value}
         scores = {name: f"{value:.6g}" for name, (value, _) in progress["metrics"]["shown"][0].items()}
     for state in (checkpoint.get("callbacks") or {}).values():
@@ -161,6 +163,30 @@ def _integrity(file: IO[bytes], quick: bool) -> str:
     except zipfile.BadZipFile as error:
         return f"DAMAGED: {error}"
     return "the tensors were not checked; the rest is whole" if quick else "whole: every checksum matches"
+
+
+def _shards_integrity(meta: Mapping[str, Any], path: str, quick: bool) -> str | None:
+    """What there is to say beyond the state of `meta.pt`."""
+    if "shards" not in meta:
+        return "unknown: the shards were not read, as truestep did not write them"
+    if not quick:
+        from truestep.checkpoint import shards
+
+        try:
+            shards.verify(meta, path)
+        except storage.DamagedCheckpointError as error:
+            return f"DAMAGED: {error}"
+    return None
+
+
+def _with_shapes(meta: Mapping[str, Any]) -> Any:
+    """The checkpoint with a tensor that takes no memory for each sharded one."""
+    made: dict[str, torch.Tensor] = {}
+
+    def stand_in(entry: dict[str, Any]) -> torch.Tensor:
+        return made.setdefault(entry["shard"], torch.empty((), dtype=entry["dtype"]).expand(entry["shape"]))
+
+    return map_leaves(meta, storage.is_placeholder, stand_in)
 
 
 def _tensor_sizes(value: Any) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -56,24 +57,46 @@ class Precision:
             clip = self.clip_grad_by_value if gradient_clip_algorithm == "value" else self.clip_grad_by_norm
             clip(optimizer, clip_val)
 
-    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        parameters = [parameter for parameter in self.main_params(optimizer) if parameter.grad is not None]
-        if parameters:
-            torch.nn.utils.clip_grad_value_(parameters, clip_val)
-
-    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+    def _by_mesh(self, optimizer: Optimizer) -> dict[Any, list[Tensor]]:
+        """The parameters with gradients. No operation of torch's takes tensors that are spread over different ranks."""
         by_mesh: dict[Any, list[Tensor]] = {}
         for parameter in self.main_params(optimizer):
             if parameter.grad is not None:
                 by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        return by_mesh
+
+    def unscale_by_mesh(self, optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
+        """The scaler's own unscaling, for sharded parameters. Says for each device whether there was an overflow."""
+        scaler: Any = self.scaler
+        overflows: dict[torch.device, Any] = {}
+        for group in self._by_mesh(optimizer).values():
+            part = SimpleNamespace(param_groups=[{"params": group}])
+            for device, found in type(scaler)._unscale_grads_(scaler, part, *args).items():
+                overflows[device] = torch.maximum(overflows.get(device, found), found)
+        return overflows
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        for mesh, group in self._by_mesh(optimizer).items():
+            for parameter in cast(list[Any], group) if mesh is not None else ():
+                # A gradient may be a sum over ranks that has not been taken yet.
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            torch.nn.utils.clip_grad_value_(group, clip_val)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        by_mesh = self._by_mesh(optimizer)
         if set(by_mesh) <= {None}:
             torch.nn.utils.clip_grad_norm_(by_mesh.get(None, []), clip_val)
             return
-        # torch cannot take one norm over tensors that are sharded in different ways.
         norms = [
             torch.nn.utils.get_total_norm([p.grad for p in group if p.grad is not None]) for group in by_mesh.values()
         ]
-        total = torch.stack([getattr(norm, "full_tensor", norm.clone)().cpu().float() for norm in norms]).norm()
+        # Offloaded gradients have their norm on the host, and the ranks add it up on their devices.
+        norms = [
+            n.to(m.device_type).full_tensor() if m else n for m, n in zip(by_mesh, cast(list[Any], norms), strict=True)
+        ]
+        total = torch.stack(
+            [norm.to(norms[0].device, torch.promote_types(norm.dtype, torch.float32)) for norm in norms]
+        ).norm()
         for group in by_mesh.values():
             torch.nn.utils.clip_grads_with_norm_(group, clip_val, total)
 

@@ -63,6 +63,14 @@ class FSDPStrategy(ParallelStrategy):
             raise InvalidArgument("Give `activation_checkpointing` or `activation_checkpointing_policy`, not both.")
         if getattr(mixed_precision, "buffer_dtype", None) not in (None, torch.float32):
             raise InvalidArgument("`fully_shard` does not cast buffers. Leave `buffer_dtype` out of `mixed_precision`.")
+        if getattr(mixed_precision, "keep_low_precision_grads", False):
+            raise InvalidArgument(
+                "`fully_shard` keeps gradients in the weights' dtype, not `keep_low_precision_grads`."
+            )
+        if mixed_precision is not None and not hasattr(mixed_precision, "param_dtype"):
+            raise InvalidArgument(
+                f"`mixed_precision` is torch's MixedPrecision or MixedPrecisionPolicy, not {mixed_precision!r}."
+            )
         self.cpu_offload = bool(getattr(cpu_offload, "offload_params", cpu_offload))
         self.mixed_precision, self._state_dict_type = mixed_precision, state_dict_type
         self._mesh_shape = None if device_mesh is None else tuple(getattr(device_mesh, "shape", device_mesh))
@@ -82,6 +90,8 @@ class FSDPStrategy(ParallelStrategy):
         runtime.mesh_shape = shape = self._mesh_shape or hybrid
         if shape and (len(shape) > 2 or math.prod(shape) != runtime.world_size):
             raise InvalidArgument(f"`device_mesh={shape}` must be one or two sizes that come to {runtime.world_size}.")
+        if hybrid and shape and len(shape) != 2:
+            raise InvalidArgument(f"{self.sharding_strategy} needs a `device_mesh` of (replicas, shards), not {shape}.")
         runtime.options = {"reshard_after_forward": _RESHARDS[self.sharding_strategy]}
         if self.cpu_offload and devices[0].type != "cpu":
             runtime.options["offload_policy"] = CPUOffloadPolicy()
@@ -102,7 +112,7 @@ def _policy(given: Any, name: str) -> Any:
         return functools.partial(_of_classes, tuple(given))
     if hasattr(given, "_module_classes"):
         return functools.partial(_of_classes, tuple(given._module_classes))
-    if not callable(given):
+    if not callable(given) or isinstance(given, nn.Module):
         raise InvalidArgument(f"`{name}` is a set of module classes or a wrapping policy, but received {given!r}.")
     return functools.partial(_by_function, given)
 

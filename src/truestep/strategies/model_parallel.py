@@ -26,6 +26,9 @@ class ModelParallelStrategy(ParallelStrategy):
         timeout: timedelta | None = DEFAULT_TIMEOUT,
     ) -> None:
         super().__init__()
+        for size in (data_parallel_size, tensor_parallel_size):
+            if size != "auto" and (type(size) is not int or size < 1):
+                raise InvalidArgument(f'A parallel size is "auto" or an int of 1 or more, but received {size!r}.')
         self._data_parallel_size, self._tensor_parallel_size = data_parallel_size, tensor_parallel_size
         self._save_distributed_checkpoint = save_distributed_checkpoint
         self._process_group_backend, self._timeout = process_group_backend, timeout
@@ -40,7 +43,7 @@ class ModelParallelStrategy(ParallelStrategy):
         runtime = self._build(ShardedRuntime, devices, num_nodes, precision)
         data, tensor, ranks = self._data_parallel_size, self._tensor_parallel_size, runtime.world_size
         if tensor == "auto":
-            tensor = len(devices) if data == "auto" else ranks // max(data, 1)
+            tensor = len(devices) if data == "auto" else ranks // int(data)
         if tensor < 1 or ranks % tensor or data not in ("auto", ranks // tensor):
             raise InvalidArgument(
                 f"`data_parallel_size={data!r}` times `tensor_parallel_size={self._tensor_parallel_size!r}` must come "

@@ -135,10 +135,10 @@ def _local(tensor: Any) -> Tensor:
 
 def _shard(saved: Tensor, weight: Any) -> Tensor:
     """This rank's part of a saved tensor."""
-    if hasattr(weight, "placements") and not hasattr(saved, "placements"):
-        from torch.distributed.tensor import distribute_tensor
+    if hasattr(weight, "placements") or hasattr(saved, "placements"):
+        from truestep.runtime.materialise import like
 
-        saved = distribute_tensor(saved, weight.device_mesh, weight.placements, src_data_rank=None)
+        saved = like(saved, weight)
     return _local(saved)
 
 

@@ -57,7 +57,8 @@ def _forward_pass(run: Run) -> None:
     ended = clock.epochs - run.paused
     most = min(run.epoch_length, clock.batches // max(ended, 1) if run.plan.pass_limits["train"].budget else math.inf)
     most = min(most, clock.batches, ENDLESS_BATCHES if most == math.inf and not ended else math.inf)
-    step = Runtime.bind_step(run.runtime, module, "training_step")  # Not through DDP, which would await a backward.
+    # Not as in training, where the ranks would await a backward pass.
+    step = getattr(type(run.runtime), "bind_forward", Runtime.bind_step)(run.runtime, module, "training_step")
     takes_index, done = positional_capacity(module.training_step) > 1, 0
     with _without_training(run):
         feed.set_epoch(clock.epoch)
