@@ -3,6 +3,7 @@
 python benchmarks/speed.py [--quick]
 """
 
+import compileall
 import contextlib
 import io
 import subprocess
@@ -137,6 +138,7 @@ def main():
                 results[model, task, size] = seconds = measure(task, make_network, dataset, rounds)
                 rows.append([model, task, f"{batches * size:,}", *cells(seconds)])
                 print(*rows[-1], sep="  ", file=sys.stderr)
+    compileall.compile_dir(Path(CONTENDERS[OURS].library.__file__).parent, quiet=1)  # As pip did for the others.
     imports = page.quickest({name: partial(import_seconds, line) for name, line in IMPORTS.items()}, 1 if quick else 2)
     rows.append(["", "import, beyond torch", "", *cells(imports)])
     header = ("Work", "Speed of", "Against", "At least", "Found, by size", "")
