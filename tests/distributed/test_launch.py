@@ -1,5 +1,6 @@
 """Jobs started by the Trainer itself, by torchrun, by SLURM and by Ray."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -71,7 +72,9 @@ def test_devices_start_their_ranks_under_truestep_run(start):
 def test_a_killed_parent_leaves_no_orphan_and_nothing_listens_beyond_loopback(start):
     job = start(SCRIPT, "--devices=2", "--mishap=wait")
     wait_until(Path("mishap").exists)
-    assert {each.laddr.ip for each in psutil.Process(job.pid).net_connections()} == {"127.0.0.1"}
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process(job.pid).net_connections()} == {
+        "127.0.0.1"
+    }
     job.kill()
     wait_until(all_ranks_are_gone)
 
@@ -145,9 +148,10 @@ def test_a_group_that_exists_is_joined_and_left_standing():
     dist.barrier()
 
 
-def test_a_ray_torch_trainer(start):
-    pytest.importorskip("ray")
-    job = start(str(Path(SCRIPT).with_name("on_ray.py")))
+def test_a_ray_torch_trainer(start, tmp_path):
+    if importlib.util.find_spec("ray") is None:
+        pytest.skip("needs Ray")
+    job = start(str(Path(SCRIPT).with_name("on_ray.py")), HOME=str(tmp_path))
     assert job.wait(DEADLINE) == 0, output()
     assert reports() == [[4, 2]] * 2
 

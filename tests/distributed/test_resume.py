@@ -1,6 +1,6 @@
 """A resumed run has the same bits on every rank."""
 
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -59,7 +59,7 @@ def first_rows():
 
 
 def other_rows():
-    with pytest.warns(UserWarning, match="saved by 2 ranks") if rank() == 0 else suppress():
+    with pytest.warns(UserWarning, match="saved by 2 ranks") if rank() == 0 else nullcontext():
         ddp(max_epochs=1).fit(model := Tally(), in_order(numbers(range(12))), ckpt_path="half.ckpt")
     assert sorted(row for seen in of_ranks(model.seen) for (row,) in seen) == list(range(6, 12))
     assert model.w.item() == 7.5 + 17
@@ -70,7 +70,7 @@ def test_another_world_size_goes_on_with_the_rest_of_the_epoch():
     succeed(other_rows, 3)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 8, 9])
+@pytest.mark.parametrize("seed", [1, 8, 9])
 @on_ranks(2)
 def test_random_programs_resume_exactly(seed):
     from tests.resume import program

@@ -39,7 +39,7 @@ def test_weights_paths_and_metrics_come_back(strategy):
     trainer.fit(model, ones(4), ones(3))
     assert (model.w.item(), trainer.global_step, trainer.callback_metrics) == (6, 6, {"score": 3})
     assert weight_in(trainer.checkpoint_callback.best_model_path) == 4
-    if strategy == "ddp_spawn":  # Each call costs two new interpreters.
+    if strategy != "ddp_fork":  # The rest is the same code, and spawning costs two new interpreters a call.
         return
     assert trainer.test(model, numbers(range(5)), verbose=False) == [{"mean": 12}]
     assert trainer.test(dataloaders=numbers(range(5)), ckpt_path="best", verbose=False) == [{"mean": 8}]

@@ -26,7 +26,7 @@ def prepare_metric_objects(module: Module, runtime: Runtime) -> None:
 
 
 def _join_states(metric: Any, counts: bool, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-    """One message for all of a metric's states. torchmetrics sends one for each item of a list, so one for each batch."""
+    """One message for all states. torchmetrics sends one for each item of a list, which unequal shards cannot."""
     reduce = partial(type(metric)._sync_dist, metric)
     if process_group or metric.process_group or metric.dist_sync_fn or JOB.control is None:
         reduce(dist_sync_fn, process_group=process_group)

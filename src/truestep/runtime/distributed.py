@@ -78,8 +78,9 @@ class DistributedRuntime(Runtime):
     def exchange(self, numbers: list[float]) -> list[list[float]]:
         if self.alone:
             return [numbers]
-        gathered = torch.empty(self.world_size * len(numbers), dtype=torch.float64, device="cpu")
-        JOB.meet(dist.all_gather_single, gathered, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+        # gloo's all-gather goes around a ring, hop after hop. This sends as many messages, but all at once.
+        copies = torch.tensor(numbers, dtype=torch.float64, device="cpu").repeat(self.world_size)
+        JOB.meet(dist.all_to_all_single, gathered := torch.empty_like(copies), copies)
         return gathered.view(self.world_size, -1).tolist()
 
     def gather_objects(self, value: T) -> list[T]:

@@ -26,6 +26,7 @@ _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3.0
 """How long a rank has to notice another's failure by itself, and so to save and clean up, before it is ended."""
 _STUCK_SECONDS = 5.0
+_BLOCKING_MODULES = ("torch.distributed.distributed_c10d", "torch.autograd.graph", "torch.nn.parallel.distributed")
 OUT_OF_STEP = (
     "The ranks are out of step: one called a torch.distributed collective or a backward pass that another did not. "
     "In evaluation the ranks may have unequal numbers of batches, so use `self.all_gather` or `trainer.strategy`'s "
@@ -43,8 +44,9 @@ class Job:
         self.made_group = False
         self.first_error: str | None = None
         self._children: list[subprocess.Popen[bytes]] = []
+        self._child_failed = threading.Event()
         self._leaving = False
-        self._calls = self._joins = 0
+        self._calls = self._joins = self._caller = 0
         self._root: Any = None
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
         self._world: Any = None
@@ -114,7 +116,7 @@ class Job:
         return self._saving
 
     def begin_call(self) -> None:
-        self._calls += 1
+        self._calls, self._caller = self._calls + 1, threading.get_ident()
         self._leaving, self.first_error, ended = False, None, threading.Event()
         self._watcher = threading.Thread(target=self._watch_ranks, args=(ended,), daemon=True), ended
         self._watcher[0].start()
@@ -126,6 +128,8 @@ class Job:
         (thread, ended), self._watcher, self._leaving = self._watcher, None, failure is not None
         ended.set()
         if failure is not None:
+            if self._children and isinstance(failure, RuntimeError):  # A killed rank shows here as a lost connection.
+                self._child_failed.wait(4 * _POLL_SECONDS)
             report = f"Rank {dist.get_rank()} failed first:\n{''.join(traceback.format_exception(failure))}"
             if (first := self._publish(report)) != report:
                 failure.add_note(first)
@@ -164,6 +168,11 @@ class Job:
             self._store.set("truestep/waiting", "{} {}".format(*waiting))
             return False
         begun, (meetings, before) = self.collectives(), self._met
+        # gloo counts sends and receives too, which need not balance. It also blocks, so a stuck rank is seen to be.
+        frame = sys._current_frames()[self._caller]
+        blocked = frame.f_globals.get("__name__") in _BLOCKING_MODULES and frame.f_code.co_name not in ("send", "recv")
+        if not blocked and dist.get_backend() != "nccl":
+            return False
         theirs = self._store.get("truestep/waiting").split() if self._store.check(["truestep/waiting"]) else (-1, 0)
         return int(theirs[0]) == meetings and int(theirs[1]) < begun - before
 
@@ -171,6 +180,7 @@ class Job:
         while not (failed := [(rank, child) for rank, child in enumerate(self._children, 1) if child.poll()]):
             time.sleep(_POLL_SECONDS)
         report = self._publish(f"Local rank {failed[0][0]} ended with status {failed[0][1].returncode}.")
+        self._child_failed.set()
         time.sleep(_GRACE_SECONDS)
         if not self._leaving:
             self._abort(report)
