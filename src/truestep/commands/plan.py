@@ -2,13 +2,15 @@
 
 import argparse
 import functools
+import inspect
 import os
 import runpy
 import sys
+import traceback
 from typing import Any
 
 from truestep.compat import install
-from truestep.utilities.exceptions import InvalidArgument
+from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, then its own arguments")
 
 
-def main(args: argparse.Namespace) -> None:
+def main(args: argparse.Namespace) -> int:
     program = args.program[args.program[:1] == ["--"] :]
     if not program or not (args.module or os.path.exists(program[0])):
         raise InvalidArgument(f"Name a script that exists, or `-m` and a module, but received {program[:1]}.")
@@ -26,28 +28,32 @@ def main(args: argparse.Namespace) -> None:
     install()
     from truestep import Trainer
 
-    def instead_of_fit(
-        trainer: Trainer,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
-        ckpt_path: Any = None,
-        weights_only: bool | None = None,
-    ) -> None:
-        trainer.ckpt_path = ckpt_path or trainer._chosen_ckpt_path
-        forecast = trainer.plan(model, train_dataloaders, val_dataloaders, datamodule)
-        print(forecast, flush=True)
-        if plot:
-            forecast.plot().savefig(plot)
-        sys.stderr.flush()
-        os._exit(0)  # An exception would run the script's `finally`, which may save untrained weights over real ones.
+    fit = inspect.signature(Trainer.fit)
 
-    Trainer.fit = functools.wraps(Trainer.fit)(instead_of_fit)  # type: ignore[method-assign, assignment]
+    @functools.wraps(Trainer.fit)
+    def instead_of_fit(trainer: Trainer, *given: Any, **named: Any) -> None:
+        arguments, status = fit.bind(trainer, *given, **named).arguments, 1
+        try:
+            trainer.ckpt_path = arguments.get("ckpt_path") or trainer._chosen_ckpt_path
+            forecast = trainer.plan(*map(arguments.get, list(fit.parameters)[1:5]))
+            print(forecast)
+            if plot:
+                forecast.plot().savefig(plot)
+            status = 0
+        except MisconfigurationException as error:
+            print(f"truestep plan: error: {error}", file=sys.stderr)
+        except Exception:
+            traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(status)  # An exception would run the script's `finally`, which may save over trained weights.
+
+    Trainer.fit = instead_of_fit  # type: ignore[method-assign, assignment]
     sys.argv, sys.dont_write_bytecode = program, True
     sys.path.insert(0, os.getcwd() if args.module else os.path.dirname(os.path.realpath(program[0])))
-    if args.module:
-        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(program[0], run_name="__main__")
+    start = functools.partial(runpy.run_module, alter_sys=True) if args.module else runpy.run_path
+    try:
+        start(program[0], run_name="__main__")
+    except Exception:  # The program's own error, which needs its traceback.
+        traceback.print_exc()
+        return 1
     raise InvalidArgument(f"{program[0]} ended without calling `Trainer.fit`, so there is nothing to plan.")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import math
-from collections.abc import Iterator
 from dataclasses import fields
-from types import CodeType
+from itertools import islice
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ChainedScheduler, OneCycleLR, SequentialLR
@@ -32,7 +33,7 @@ class ScheduleTooShortError(MisconfigurationException, ValueError):
 
 
 def refuse_certain_failures(trainer: Trainer) -> None:
-    """Raise for what is sure to fail later, and warn if only an early end can avert it. The training feed must exist."""
+    """Raise for what is sure to fail later, and warn if only an early end can avert it. It needs the training feed."""
     if overrun := first_overrun(trainer._run):
         rank_zero_warn(overrun[1])
 
@@ -48,6 +49,10 @@ def first_overrun(run: Run) -> tuple[int, str] | None:
         span = Cadence((room + 1) * config.cadence.size, config.cadence.unit)
         if span.unit in ("updates", "epochs") and (number := course.reaching(span)) < NEVER:
             overruns.append((number, config.interval, room))
+        elif span.unit == "validations" and run.validates:
+            closing = run.plan.validate_at_end or not course.at(course.end).clock.data_ended  # It may not count.
+            last = islice(course.follow(course.next_validation), int(span.size) - 1, int(span.size))
+            overruns += [(number, config.interval, room) for number in last if number < course.end or not closing]
     if not overruns:
         return None
     number, interval, room = min(overruns)
@@ -55,7 +60,11 @@ def first_overrun(run: Run) -> tuple[int, str] | None:
     length = "has no end" if course.end == NEVER else f"goes on to step {course.at(course.end).clock.steps}"
     message = (
         f"OneCycleLR has {room} of its steps left, so it would raise at step {clock.steps}, and the run {length}. Give "
-        + ("`total_steps=trainer.estimated_stepping_batches`" if interval == "step" else "it a step for each epoch")
+        + (
+            "`total_steps=trainer.estimated_stepping_batches`"
+            if interval == "step"
+            else f"it a step for each {interval}"
+        )
         + ", or shorten the run."
     )
     stops = [c for c in run.callbacks if isinstance(c, EarlyStopping) or getattr(c, "_duration", None) is not None]
@@ -85,18 +94,17 @@ def _may_change_course(run: Run, interval: str) -> bool:
     if units & {"tokens", "seconds", *([] if counts_samples else ["samples"])} or may_drop_updates(run):
         return True
     epochs_vary = not feed.keeps_its_length or plan.reload_epochs or overrides(run.module, "on_train_batch_start")
-    if epochs_vary and (interval == "epoch" or units != {"steps"} or plan.accumulate_grad_batches > 1):
+    if epochs_vary and (interval != "step" or units - {"steps"}):
         return True
     anneals = any(getattr(callback, "_rates", None) for callback in run.callbacks)
     return anneals or any(_steers(code) for owner in (run.module, *run.callbacks) for code in _users_code(owner))
 
 
-def _users_code(owner: Any) -> Iterator[CodeType]:
-    for holder in (owner, *type(owner).__mro__):
-        for member in vars(holder).values():
-            if not str(getattr(member, "__module__", "")).startswith(("truestep.", "torch.")):
-                function = getattr(member, "__wrapped__", member)
-                yield from [function.__code__] if hasattr(function, "__code__") else ()
+def _users_code(owner: Any) -> list[CodeType]:
+    members = (member for holder in (owner, *type(owner).__mro__) for member in vars(holder).values())
+    functions = (inspect.unwrap(member) for member in members if isinstance(member, FunctionType | MethodType))
+    own = (function for function in functions if not str(function.__module__).startswith(("truestep.", "torch.")))
+    return [function.__code__ for function in own if hasattr(function, "__code__")]
 
 
 def _steers(code: CodeType) -> bool:

@@ -16,7 +16,7 @@ from truestep.schedule.estimate import NEVER
 if TYPE_CHECKING:
     from truestep.engine.run import Run
 
-_EVENTS_PRINTED, _RATES_PRINTED = 1_000, 5_000
+_EVENTS_PRINTED, _RATES_PRINTED = 1_000, 20_000
 """How far the table looks, so that it prints at once however long the run."""
 
 

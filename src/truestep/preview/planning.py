@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from truestep.data.combined import CombinedLoader
 from truestep.data.feed import Feed
+from truestep.engine.hooks import overrides
 from truestep.engine.loading import HookOf, feed_for
 from truestep.engine.states import TrainerFn
 from truestep.preview.forecast import Forecast
@@ -21,6 +23,7 @@ from truestep.tuner.undo import keep_loader
 
 if TYPE_CHECKING:
     from truestep import Trainer
+    from truestep.engine.run import Run
 
 
 class _FirstRank(Runtime):
@@ -50,6 +53,15 @@ class _FirstRank(Runtime):
         pass
 
 
+def _use_a_copy(run: Run) -> None:
+    """Sharding a layer cannot be undone, so it is done to a copy of the module that shares its tensors."""
+    module = run.module
+    shared = [run.trainer, run.datamodule, *module.parameters(), *module.buffers()]
+    run.trainer.strategy.connect(copy.deepcopy(module, {id(part): part for part in shared}))
+    own = [kind for kind, source in run.sources.items() if isinstance(source, HookOf) and source.owner is module]
+    run.sources.update(dict.fromkeys(own, HookOf(run.module)))
+
+
 def plan_fit(trainer: Trainer, attach: Callable[[], None]) -> Forecast:
     """Forecast a fit of the module and data that `attach` connects."""
     real = trainer._run
@@ -70,6 +82,8 @@ def plan_fit(trainer: Trainer, attach: Callable[[], None]) -> Forecast:
         run.clock.load_state_dict(real.clock.state_dict())  # A second fit goes on counting.
         run.ledger.load_state_dict(real.ledger.state_dict())
         attach()
+        if real.runtime.sharded and overrides(run.module, "configure_model"):
+            _use_a_copy(run)
         for source in run.sources.values():
             for loader in () if isinstance(source, HookOf) else CombinedLoader(source).flattened:
                 keep_loader(undo, loader)

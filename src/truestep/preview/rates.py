@@ -85,5 +85,5 @@ class Rehearsal:
                 clock.epochs += 1
                 step_schedulers(run, "epoch", plateau=False)
             if number == validation:
-                validation = course.next_validation(number)  # VAL
+                clock.validations, validation = clock.validations + 1, course.next_validation(number)
                 step_schedulers(run, "validation", plateau=False)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING
+
+from torch.utils.data import IterableDataset
 
 from truestep.callbacks import BaseFinetuning, EarlyStopping, ModelCheckpoint, WeightAveraging
 from truestep.callbacks import GradientAccumulationScheduler as Accumulation
@@ -30,7 +33,7 @@ def course_of(run: Run) -> Course:
     schedule = run.plan.accumulation_schedule
     stock = getattr(schedule, "__func__", None) is Accumulation.get_accumulate_grad_batches
     return Course(
-        replace(run.plan),
+        copy(run.plan),
         Supply(feed.length, size, rows, ranks),
         start,
         position.epoch_start if position.in_epoch else None,
@@ -48,8 +51,13 @@ class Saves:
         self.waits = bool(run.validates and saver.save_top_k and saver.monitor not in (None, "step", "epoch"))
         self.when_due, self.last = bool(saver.save_last or (saver.save_top_k and not self.waits)), saver.save_last
         self.averages = any(isinstance(callback, WeightAveraging) for callback in run.callbacks)
+        self.closes = saver.monitor is not None and run.validates and run.plan.validate_at_end
 
     def _next_due(self, after: int) -> int:
+        end = self.course.end
+        return min(self._next_trigger(after), end if self.closes and after < end else NEVER)
+
+    def _next_trigger(self, after: int) -> int:
         course = self.course
         if self.cadence or not self.epochs or after >= course.end:
             return course.next_due(self.cadence, after) if self.cadence else NEVER
@@ -62,10 +70,10 @@ class Saves:
         if self.at_epoch_end or course.next_validation(opened) > end:
             return end
         validation = course.next_validation(max(after, opened))
-        return validation if validation <= end else self._next_due(end)
+        return validation if validation <= end else self._next_trigger(end)
 
     def _next_ranked(self, after: int) -> int:
-        return self.course.next_validation(self._next_due(after) - 1)
+        return self.course.next_validation(self._next_due(after) - 1, "ranking")
 
     def __iter__(self) -> Iterator[int]:
         course, start = self.course, self.course.start.windows
@@ -86,8 +94,9 @@ def unknowns(run: Run) -> list[str]:
     hidden = {"tokens": "tokens are counted only in real batches", "seconds": "wall-clock time cannot be foreseen"}
     if overrides(module, "count_samples") or not feed.batch_geometry()[0]:
         hidden["samples"] = "the loader does not state its batches' size"
-    if not feed.keeps_its_length:
-        notes.append("The length of a stream cannot be known: it is taken to last as long as it is asked to.")
+    sources = [getattr(loader, "dataset", loader) for loader in feed.loaders.flattened]
+    if any(isinstance(source, IterableDataset) or length_of(source) == math.inf for source in sources):
+        notes.append("The length of a stream cannot be known: it is taken to last to its stated length, or for ever.")
     if plan.reload_epochs:
         notes.append("The loaders are made again later: they are taken to keep their length.")
     cadences = [("The limit of", limit) for limit in (*plan.limits, plan.pass_limits["train"].budget)]
@@ -123,4 +132,4 @@ def unknowns(run: Run) -> list[str]:
 
 
 def may_drop_updates(run: Run) -> bool:
-    return bool(run.runtime.precision.scaler) or getattr(run, "on_nonfinite", None) == "skip"
+    return bool(run.runtime.precision.scaler) or run.on_nonfinite == "skip"

@@ -44,8 +44,7 @@ class _Stretch:
         if budget and budget.unit == "samples" and self.batch_size and budget.size <= self.rows:
             self.batches = min(self.batches, math.ceil(budget.size / self.batch_size))
         elif budget and budget.unit == "steps":
-            steps_left = int(budget.size) - start.steps + epoch_start.steps
-            self.batches = max(min(self.batches, self.done - (-steps_left // steps) * size), self.done + 1)
+            self.batches = min(self.batches, math.ceil(budget.size / steps) * size)
         self.windows = max(-((self.done - self.batches) // size), 1)
 
     def _clock(self, epochs: int, windows: int) -> Clock:
@@ -108,7 +107,7 @@ class Course:
 
     def _window(self, clock: Clock) -> int:
         plan = self.plan
-        if by_step := getattr(plan, "accumulation_steps", None):
+        if by_step := plan.accumulation_steps:
             return by_step[max(step for step in by_step if step <= clock.steps)]
         return plan.accumulation_schedule(clock.epoch) if plan.accumulation_schedule else plan.accumulate_grad_batches
 
@@ -116,9 +115,9 @@ class Course:
         """The last boundary for which this stretch holds good."""
         start, schedule = stretch.start, self.plan.accumulation_schedule
         turns = [start.windows + stretch.windows if stretch.done else NEVER]
-        if by_step := getattr(self.plan, "accumulation_steps", None):
+        if by_step := self.plan.accumulation_steps:
             turns += [start.windows + step - start.steps for step in by_step if step > start.steps]
-        elif schedule and self.end < NEVER:
+        elif schedule and (self._turns or self.end < NEVER):
             epochs = self._turns or range(start.epoch, stretch.at(self.end).clock.epoch + 1)
             turn = next((epoch for epoch in epochs if epoch > start.epoch and schedule(epoch) != stretch.size), NEVER)
             turns.append(start.windows + (turn - start.epoch) * stretch.windows)
@@ -156,16 +155,16 @@ class Course:
         """The first boundary at which this much has gone by since the start."""
         return self._first(self.start.windows, span, lambda at: span.reached(at.clock, self.start))
 
-    def next_validation(self, after: int) -> int:
+    def next_validation(self, after: int, job: str = "validation") -> int:
         plan, found = self.plan, after
         while found < NEVER:
             mark = self.at(found).clock
             # Counted within epochs, the plan's answer falls again, so a search stops past the next that validates.
             last = NEVER if plan.val_cadence else mark.epochs - (mark.epochs + 1) % -plan.val_epochs
-            found = self._first(found, "val", lambda at: at.clock.epoch > last or plan.validation_due(mark, *at))  # noqa: B023
+            found = self._first(found, job, lambda at: at.clock.epoch > last or plan.validation_due(mark, *at))  # noqa: B023
             if found < NEVER and plan.validation_due(mark, *self.at(found)):
                 return found
-        return self.end if getattr(plan, "validate_at_end", False) and after < self.end else NEVER
+        return self.end if plan.validate_at_end and after < self.end else NEVER
 
     def follow(self, next_after: Callable[[int], int]) -> Iterator[int]:
         """Each boundary of a recurring job."""
