@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
         arguments, status = fit.bind(trainer, *given, **named).arguments, 1
         try:
             trainer.ckpt_path = arguments.get("ckpt_path") or trainer._chosen_ckpt_path
-            forecast = trainer.plan(*map(arguments.get, list(fit.parameters)[1:5]))
+            forecast = trainer.plan(*map(arguments.get, list(fit.parameters)[1:5]))  # type: ignore[arg-type]
             print(forecast)
             if plot:
                 forecast.plot().savefig(plot)
