@@ -28,10 +28,19 @@ class Digits(L.LightningDataModule):
 
 
 class Classifier(L.LightningModule):
-    def __init__(self, width=128, lr=3e-3):
+    def __init__(self, width=24, lr=3e-3):
         super().__init__()
         self.save_hyperparameters()
-        self.net = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 10))
+        self.net = nn.Sequential(
+            nn.Unflatten(1, (1, 8, 8)),
+            nn.Conv2d(1, width, 3),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(0.3),
+            nn.Linear(width * 16, 10),
+        )
 
     def training_step(self, batch, batch_idx):
         images, labels = batch

@@ -270,12 +270,12 @@ def test_a_held_back_stop_lapses():
     assert_results(program, lightning=6, ours=10)
 
 
-def test_an_interval_of_one_batch_is_not_taken_for_one_epoch():
+def test_patience_stays_in_epochs_with_an_interval_of_one_batch():
     def program(kit):
         stopper = kit.callbacks.EarlyStopping("score")
         return fitted(kit, ones(4), stopper, model=kit.Tally(lambda w: 0), max_epochs=9, val_check_interval=1).w.item()
 
-    assert_results(program, lightning=16, ours=4)
+    assert_results(program, lightning=16, ours=16)
 
 
 def test_a_monitor_of_the_training_epoch_waits_for_its_end():

@@ -101,7 +101,8 @@ class EarlyStopping(Callback):
         if not trainer._run.validates:
             return True
         chosen = self._check_on_train_epoch_end
-        return trainer._run.plan.validates_once_an_epoch if chosen is None else chosen
+        # As in Lightning, an interval of one batch counts as the default here, and patience stays in epochs.
+        return trainer.val_check_interval == trainer.check_val_every_n_epoch == 1 if chosen is None else chosen
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
         run = trainer._run

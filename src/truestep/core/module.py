@@ -19,6 +19,7 @@ from truestep.core.steps import StepHooks
 from truestep.engine.loading import batch_preparer
 from truestep.engine.optimizer_wrapper import LightningOptimizer
 from truestep.metrics.objects import is_torchmetrics
+from truestep.runtime.compiling import eager
 from truestep.runtime.containers import map_leaves
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_warn
@@ -178,7 +179,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         )
         if is_dynamo_compiling():
             # The graph only hands the value out, and it is recorded when the step has returned.
-            value = value.detach() if isinstance(value, Tensor) and not enable_graph else value
+            value = (value if enable_graph else value.detach()).clone() if isinstance(value, Tensor) else value
             run.metrics.from_graphs.append((run.metrics.hook, name, value, arguments, batch_size))
         else:
             run.metrics.log(run.module, name, value, arguments, batch_size)
@@ -202,6 +203,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         """`log` each item of a dict, or each metric of a torchmetrics MetricCollection."""
         # A collection hands out copies of shared states unless asked not to, and copies would stop accumulating.
         options = {"keep_base": False, "copy_state": False} if is_torchmetrics(dictionary, "MetricCollection") else {}
+        ours: dict[str, Any] = {"on_window": True} if on_window else {}  # An override of `log` may not take it.
         for name, value in dictionary.items(**options):
             self.log(
                 name=name,
@@ -217,7 +219,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
                 add_dataloader_idx=add_dataloader_idx,
                 batch_size=batch_size,
                 rank_zero_only=rank_zero_only,
-                **({"on_window": True} if on_window else {}),  # An overridden `log` may have Lightning's signature.
+                **ours,
             )
 
     def print(self, *args: Any, **kwargs: Any) -> None:
@@ -236,10 +238,13 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         with nullcontext() if sync_grads else torch.no_grad():
             return map_leaves(data, lambda item: isinstance(item, int | float) or hasattr(item, "__array__"), gather)
 
+    @eager
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list when there are several. Steps count only through the default wrappers."""
         run = self.trainer._run
-        found = [LightningOptimizer(o, run) for o in run.optimizers] if use_pl_optimizer else run.optimizers
+        if [id(wrapper.optimizer) for wrapper in run.wrappers] != list(map(id, run.optimizers)):
+            run.wrappers = [LightningOptimizer(optimizer, run) for optimizer in run.optimizers]
+        found = list(run.wrappers) if use_pl_optimizer else run.optimizers
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -247,6 +252,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         found = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         return found[0] if len(found) == 1 else found or None
 
+    @eager
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """`loss.backward()` for manual optimization, with loss scaling and the backward hooks."""
         if self.automatic_optimization:
@@ -254,6 +260,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         run = self.trainer._run
         run.step.backward(run.runtime.before_manual_backward(loss), *args, **kwargs)
 
+    @eager
     def toggle_optimizer(self, optimizer: Any) -> None:
         """Until `untoggle_optimizer`, the other optimizers' parameters need no gradient."""
         parameters = self.trainer.precision_plugin.main_params
@@ -263,6 +270,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
                 was = self._toggled.setdefault(parameter, parameter.requires_grad)
                 parameter.requires_grad = was and parameter in own
 
+    @eager
     def untoggle_optimizer(self, optimizer: Any) -> None:
         for parameter, requires_grad in self._toggled.items():
             parameter.requires_grad = requires_grad
@@ -276,6 +284,7 @@ class LightningModule(HyperparametersMixin, ExportMixin, StepHooks, ModelHooks, 
         finally:
             self.untoggle_optimizer(optimizer)
 
+    @eager
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:

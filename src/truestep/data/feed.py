@@ -68,9 +68,11 @@ class Feed:
         return list(self._indices) if isinstance(self._indices, list | tuple) else [self._indices]
 
     def batch_geometry(self) -> tuple[int | None, float]:
-        """The batch size and the number of rows, as far as a single DataLoader states them."""
+        """The batch size and the number of rows on this rank, as far as a single DataLoader states them."""
         loader = self.loaders.iterables
-        return (loader.batch_size, length_of(loader.dataset)) if isinstance(loader, DataLoader) else (None, math.inf)
+        if not isinstance(loader, DataLoader):
+            return None, math.inf
+        return loader.batch_size, length_of(loader.sampler if self.keeps_its_length else loader.dataset)
 
     def set_epoch(self, epoch: int) -> None:
         for loader in self.loaders.flattened:

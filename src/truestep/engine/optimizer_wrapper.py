@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from truestep.runtime.compiling import eager
 from truestep.utilities.exceptions import InvalidArgument
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class LightningOptimizer:
     def optimizer(self) -> Optimizer:
         return self._optimizer
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Step the optimizer. In manual optimization each call adds one to `global_step`."""
         if closure is not None and not callable(closure):

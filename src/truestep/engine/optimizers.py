@@ -68,7 +68,7 @@ def configure_optimizers(run: Run) -> None:
         )
     if run.runtime.precision.scaler and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
         raise MisconfigurationException('LBFGS cannot run under loss scaling. Use `precision="bf16-mixed"` or 32.')
-    run.optimizers = optimizers
+    run.optimizers, run.wrappers = optimizers, []
     run.schedulers = [_scheduler_config(run, given, monitor) for given, monitor in schedulers]
 
 

@@ -109,6 +109,8 @@ class Run:
         """Whether a callback has saved the run that an exception is ending."""
         self.weights_replaced = False
         """Whether a callback has put other weights in at the end, so that the latest checkpoint is out of date."""
+        self.save_may_lag = False
+        """Whether the present save is a stock callback's, after which no user code expects to find the file."""
         self.twin: tuple[str, bool] | None = None
         """A second path for the next checkpoint, and whether it is to be a link."""
         self.switches_at_start: dict[str, bool] = {}
@@ -118,6 +120,8 @@ class Run:
 
     def _start_transient(self) -> None:
         self.hooks = Hooks(self)
+        self.wrappers: list[Any] = []
+        """The optimizers as the module last got them. A new object on each call would recompile its step."""
         self.journal = Journal(self)
         self.step: Step
         self.prepare_batch: Callable[[Any, int], Any]
@@ -126,7 +130,7 @@ class Run:
         self._time_origin = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        transient = ("hooks", "journal", "step", "prepare_batch", "last_batch")
+        transient = ("hooks", "wrappers", "journal", "step", "prepare_batch", "last_batch")
         return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

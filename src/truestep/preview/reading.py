@@ -27,14 +27,12 @@ def course_of(run: Run) -> Course:
     """The rest of the run, from its last boundary."""
     feed, position, ranks = run.feeds["train"], run.position, run.runtime.data_size
     size, rows = (None, math.inf) if overrides(run.module, "count_samples") else feed.batch_geometry()
-    if size and feed.keeps_its_length:
-        rows = length_of(feed.loaders.flattened[0].sampler) * ranks
     start = replace(run.clock, batches=run.clock.batches - position.held, tokens=0, seconds=0.0)
     schedule = run.plan.accumulation_schedule
     stock = getattr(schedule, "__func__", None) is Accumulation.get_accumulate_grad_batches
     return Course(
         copy(run.plan),
-        Supply(feed.length, size, rows, ranks),
+        Supply(feed.length, size, rows * ranks, ranks),
         start,
         position.epoch_start if position.in_epoch else None,
         turns=schedule.__self__.epochs if stock else None,  # type: ignore[union-attr]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -11,6 +11,26 @@ from truestep.utilities.exceptions import InvalidArgument
 
 _OPTIONS = ("fullgraph", "dynamic", "backend", "mode", "options", "disable")
 _CLOCK = r".*\.clock\.(steps|epoch)$"
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def eager(function: F) -> F:
+    """Keeps a function out of compiled graphs. The public `torch.compiler.disable` would add a second to the import."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def takes_a_counter(graph: torch.fx.GraphModule) -> bool:
+    """Whether one of the graph's inputs is an integer that changes, and is not a tensor's size or stride."""
+    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    sizes = {str(size) for tensor in tensors for size in (*tensor.shape, *tensor.stride())}
+    return any(isinstance(value, torch.SymInt) and str(value) not in sizes for value in inputs)
+
+
+def inductor_with_graphs(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """torch records a CUDA graph for each value of an integer input, so one that takes a counter is not replayed."""
+    return torch._inductor.compile(graph, inputs, {"triton.cudagraphs": not takes_a_counter(graph)})
 
 
 class Compiler:
@@ -31,9 +51,13 @@ class Compiler:
                 f"`compile` is True, or a dict with some of {list(_OPTIONS)}, but received {given!r}."
             )
         if device.type == "cuda" and not {"mode", "options", "backend"} & set(options):
-            options = {**options, "mode": "reduce-overhead"}
+            options = {**options, "backend": inductor_with_graphs}
         compiler = cls(dict(options))
-        compiler.replays_graphs = device.type == "cuda" and options.get("mode") in ("reduce-overhead", "max-autotune")
+        compiler.replays_graphs = device.type == "cuda" and (
+            options.get("backend") in (inductor_with_graphs, "cudagraphs")
+            or options.get("mode") in ("reduce-overhead", "max-autotune")
+            or bool((options.get("options") or {}).get("triton.cudagraphs"))
+        )
         return compiler
 
     def __getstate__(self) -> dict[str, Any]:

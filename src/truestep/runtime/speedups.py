@@ -1,27 +1,53 @@
-"""What `speed="max"` turns on, besides background checkpoints. It may change rounding, and nothing else."""
+"""Quicker ways to update and to copy. Fusing changes rounding, so it and the side stream are for `speed="max"`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from truestep.runtime.containers import map_tensors, move_data_to_device
 
+_HOOK_WRAPPER = Optimizer.profile_hook_step(print).__code__
 
-def fuse(optimizer: Optimizer, module: torch.nn.Module) -> bool:
+
+def step_unwrapped(optimizer: Any) -> Any:
+    """`optimizer.step()`, without torch's wrapper for hooks and the profiler (25 µs) while none of them is in use."""
+    step, own = type(optimizer).step, vars(optimizer).get("step")
+    scheduled = hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is step
+    if getattr(step, "__code__", None) is not _HOOK_WRAPPER or not (own is None or scheduled):
+        return optimizer.step()
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled():
+        return optimizer.step()
+    if scheduled:
+        optimizer._opt_called = True  # All that a scheduler's wrapper does.
+    return step.__wrapped__(optimizer)
+
+
+def fuse(optimizer: Optimizer) -> bool:
     """Have a stock optimizer update in one kernel, where its user left the choice open. Says whether any group does."""
-    if type(optimizer) not in (SGD, Adam, AdamW):
+    # Not SGD: fused, it leaves 16-bit CPU weights unchanged, and fails on sparse gradients and on ones that come late.
+    if type(optimizer) not in (Adam, AdamW):
         return False
-    sparse = {child.weight for child in module.modules() if getattr(child, "sparse", False) is True}
     for group in optimizer.param_groups:
         chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
-        if not chosen and all(_fusable(parameter) and parameter not in sparse for parameter in group["params"]):
+        if not chosen and all(map(_fusable, group["params"])):
             group["fused"] = True
             for parameter in group["params"]:
                 if "step" in (state := optimizer.state.get(parameter, {})):
                     state["step"] = state["step"].to(parameter.device, torch.float32)
     return any(group["fused"] for group in optimizer.param_groups)
+
+
+def align_gradients(optimizer: Optimizer) -> None:
+    """Fused kernels walk memory in order, so a gradient that was replaced must be laid out like its parameter."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group.get("fused") else ():
+            gradient = parameter.grad
+            if type(gradient) is Tensor and not gradient.is_sparse and gradient.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
 def _fusable(parameter: Tensor) -> bool:

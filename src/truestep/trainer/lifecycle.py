@@ -180,7 +180,7 @@ def _set_up(trainer: Trainer, ckpt_path: Any, weights_only: bool | None) -> dict
 
 
 def _speed_up(run: Run) -> None:
-    on = [f"fused {type(optimizer).__name__} updates" for optimizer in run.optimizers if fuse(optimizer, run.module)]
+    on = [f"fused {type(optimizer).__name__} updates" for optimizer in run.optimizers if fuse(optimizer)]
     on += ["background checkpoints"] * run.io.in_background
     on += ["pinned batches copied on a side stream"] * (run.runtime.device.type == "cuda")
     rank_zero_info(f'`speed="max"` turns on: {", ".join(on) or "nothing, with these optimizers and plugins"}.')

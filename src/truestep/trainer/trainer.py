@@ -185,7 +185,8 @@ class Trainer(TrainerViews):
         hardware = choose_hardware(accelerator, strategy, devices, num_nodes, precision, plugins)
         set_backend_flags(deterministic, benchmark)
         io = hardware.io
-        if speed == "max" and type(io) is TorchCheckpointIO:
+        self._awaits_saves = speed == "max" and type(io) is TorchCheckpointIO
+        if self._awaits_saves:
             io = hardware.strategy.checkpoint_io = AsyncCheckpointIO(io)
         self._compiler = hardware.runtime.compiler = Compiler.for_argument(compile, hardware.runtime.device)
         self._run = hardware.strategy._run = Run(
@@ -316,6 +317,9 @@ class Trainer(TrainerViews):
             raise AttributeError("There is no model to save: call `trainer.fit`, or `trainer.strategy.connect(model)`.")
         with self._run.journal.timing("save", path=str(filepath)):
             write_checkpoint(self._run, filepath, bool(weights_only), storage_options)
+            if self._awaits_saves and not self._run.save_may_lag:
+                self._run.io.wait()
+                self._run.runtime.barrier()
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
         """Modules made inside are on the run's device and in its precision. `empty_init` skips initialising them."""

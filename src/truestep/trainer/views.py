@@ -234,7 +234,8 @@ class TrainerViews:
         if not run.plan.limits:
             return math.inf
         feed = feed_for(run, "train")
-        steps = estimate_steps(run.plan, feed.length, *feed.batch_geometry(), ranks=run.runtime.data_size)
+        (batch_size, rows), ranks = feed.batch_geometry(), run.runtime.data_size
+        steps = estimate_steps(run.plan, feed.length, batch_size, rows * ranks, ranks=ranks)
         if steps == math.inf:
             rank_zero_warn(
                 "`estimated_stepping_batches` is -1: this data and these limits do not tell. Give `max_steps`."
