@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -45,12 +45,12 @@ class StochasticWeightAveraging(WeightAveraging):
         annealing_epochs: int | str = 10,
         annealing_strategy: Literal["cos", "linear"] = "cos",
         avg_fn: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
-        device: torch.device | str | None = torch.device("cpu"),  # noqa: B008
+        device: torch.device | str | None = "cpu",
         *,
         update_every: int | str | None = None,
     ) -> None:
         super().__init__(device, use_buffers=False, avg_fn=self.avg_fn if avg_fn is None else avg_fn)
-        self._rates = list(swa_lrs) if isinstance(swa_lrs, list | tuple) else swa_lrs
+        self._rates = list(swa_lrs) if isinstance(swa_lrs, Sequence) else swa_lrs
         rates = self._rates if isinstance(self._rates, list) else [1.0 if swa_lrs is None else swa_lrs]
         if not rates or not all(isinstance(rate, Real) and 0 < float(rate) < math.inf for rate in rates):
             raise InvalidArgument(f"`swa_lrs` takes a rate above 0, a list of them or None, but received {swa_lrs!r}.")
@@ -94,6 +94,11 @@ class StochasticWeightAveraging(WeightAveraging):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
+        if any(getattr(callback, "restore_best", False) for callback in trainer._run.callbacks):
+            raise MisconfigurationException(
+                "`restore_best=True` would discard SWA's average, which is made after the last validation. Keep one "
+                "of the two, or use WeightAveraging, whose average is validated and ranked."
+            )
         self._sampling = self._annealing = None
         if (part := self._fraction) is not None:
             times = [getattr(callback, "_duration", None) for callback in trainer._run.callbacks]

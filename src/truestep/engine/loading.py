@@ -68,9 +68,8 @@ def load(run: Run, kind: str) -> None:
     source = run.sources[kind]
     if isinstance(source, HookOf):
         outer, run.metrics.hook = run.metrics.hook, f"{kind}_dataloader"
-        source = run.timed(
-            f"[{type(source.owner).__name__}].{kind}_dataloader", getattr(source.owner, run.metrics.hook)
-        )()
+        owner = f"[Lightning{'Data' * (source.owner is not run.module)}Module]{type(source.owner).__name__}"
+        source = run.timed(f"{owner}.{run.metrics.hook}", getattr(source.owner, run.metrics.hook))()
         run.metrics.hook = outer
     if isinstance(source, CombinedLoader):
         loaders = CombinedLoader(source.iterables, source._mode)

@@ -316,7 +316,8 @@ class Trainer(TrainerViews):
         if self._run.module is None:
             raise AttributeError("There is no model to save: call `trainer.fit`, or `trainer.strategy.connect(model)`.")
         with self._run.journal.timing("save", path=str(filepath)):
-            write_checkpoint(self._run, filepath, bool(weights_only), storage_options)
+            write = self._run.timed("save_checkpoint", write_checkpoint)
+            write(self._run, filepath, bool(weights_only), storage_options)
             if self._awaits_saves and not self._run.save_may_lag:
                 self._run.io.wait()
                 self._run.runtime.barrier()

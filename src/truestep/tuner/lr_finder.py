@@ -11,13 +11,14 @@ import torch
 
 from truestep.checkpoint.snapshot import has_nan
 from truestep.core.callback import Callback
+from truestep.engine.nonfinite import NonFiniteGradientError
 from truestep.engine.optimizers import configure_optimizers
 from truestep.runtime.randomness import isolated_random
 from truestep.schedule.cadence import is_whole
 from truestep.tuner.trial import Trial, progress_bar
 from truestep.tuner.undo import keep_objects
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
-from truestep.utilities.parsing import lightning_hasattr, lightning_setattr
+from truestep.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -116,9 +117,10 @@ class RateSearch:
                 trial.load("train")
                 try:
                     trial.train(self.steps)
-                except (ValueError, RuntimeError):
+                except (ValueError, RuntimeError) as error:
                     # Distributions and some losses refuse NaN, so that divergence shows as an error.
-                    if not sweep.step or not has_nan(trial.run.module.parameters()):
+                    diverged = isinstance(error, NonFiniteGradientError) or has_nan(trial.run.module.parameters())
+                    if not (sweep.step and diverged):
                         raise
         return sweep.finder
 
@@ -129,24 +131,26 @@ class _Sweep(Callback):
     def __init__(self, search: RateSearch, bar: Any) -> None:
         self.search, self.bar = search, bar
         self.finder = _LRFinder(search.mode, search.min_lr, search.max_lr, search.steps)
-        self.losses: list[float] = []
-        self.step = self.window = 0
+        self.losses: list[tuple[float, float]] = []
+        """The open window's losses, each with its weight."""
+        self.step = 0
         self.total = self.weight = 0.0
         self.best = math.inf
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self.window, rate = trainer._run.position.window, self.search.rate(self.step)
+        rate = self.search.rate(self.step)
         for group in trainer.optimizers[0].param_groups:
             group["lr"] = torch.full_like(group["lr"], rate) if torch.is_tensor(group.get("lr")) else rate
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         run = trainer._run
         if outputs and outputs.get("loss") is not None:
-            self.losses.append(float(torch.as_tensor(outputs["loss"]).detach()) * self.window)
+            loss = float(torch.as_tensor(outputs["loss"]).detach()) * run.position.window
+            self.losses.append((loss, run.step.own_counts[run.loss_weighting == "tokens"] if run.step.weighted else 1))
         if run.position.held:
             return
-        losses = [loss for of_rank in run.runtime.gather_objects(self.losses) for loss in of_rank]
-        if losses and self._diverges(sum(losses) / len(losses)):
+        losses = [pair for of_rank in run.runtime.gather_objects(self.losses) for pair in of_rank if pair[1]]
+        if losses and self._diverges(sum(loss * weight for loss, weight in losses) / sum(pair[1] for pair in losses)):
             rank_zero_info(f"The loss diverged at a rate of {self.search.rate(self.step):.3g}, which ends the search.")
             vars(run.plan)["last_window"] = run.clock.windows
         self.losses, self.step = [], self.step + 1
@@ -172,14 +176,20 @@ def set_rate(module: LightningModule, name: str, rate: float) -> None:
 
 def adopt_rate(run: Run, name: str, rate: float) -> None:
     """Make a fit go on at this rate: with new optimizers before training, and with the present ones rescaled later."""
-    before = _starting_rates(run) if run.clock.batches and run.training_began else None
+    training, is_new = run.clock.batches and run.training_began, lightning_getattr(run.module, name) != rate
+    rates = _starting_rates if training else _peak_rates
+    before = rates(run)
     set_rate(run.module, name, rate)
-    if before is None:
+    if not training:
         with isolated_random(run.runtime.device):
             configure_optimizers(run)
+    if (after := rates(run)) == before and is_new:  # `configure_optimizers` does not read the attribute.
+        before = _peak_rates(run)
+        after = [rate] * len(before)
+    elif not training:
         return
     # Each group moves as `configure_optimizers` moves it. Groups that were added later follow the first.
-    factors = [new / old if old else 1.0 for old, new in zip(before, _starting_rates(run), strict=True)]
+    factors = [new / old if old else 1.0 for old, new in zip(before, after, strict=True)]
     groups = run.optimizers[0].param_groups
     factors += factors[:1] * (len(groups) - len(factors))
     for group, factor in zip(groups, factors, strict=False):
@@ -198,4 +208,10 @@ def _starting_rates(run: Run) -> list[float]:
         keep_objects(undo, run.module)
         undo.callback(vars(run).update, optimizers=run.optimizers, schedulers=run.schedulers)
         configure_optimizers(run)
-        return [float(group.get("initial_lr", group["lr"])) for group in run.optimizers[0].param_groups]
+        return _peak_rates(run)
+
+
+def _peak_rates(run: Run) -> list[float]:
+    """The rate that each group's schedule is built on."""
+    groups = run.optimizers[0].param_groups
+    return [float(group.get("max_lr", group.get("initial_lr", group["lr"]))) for group in groups]

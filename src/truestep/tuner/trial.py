@@ -37,6 +37,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 class _NoFiles:
     """Takes the place of the CheckpointIO, for a module that saves from its own hooks."""
 
+    in_background = False
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         return _nothing
 
@@ -85,6 +87,7 @@ def before_any_call(trainer: Trainer) -> Iterator[None]:
     """A run to attach a module and its data to, which leaves the Trainer as it was."""
     with ExitStack() as undo:
         run = _stand_in(undo, trainer._run, replace(trainer._run.plan), list(trainer.callbacks))
+        run.plan.validate_at_end = False
         run.hooks = _SetUpHooks(run)
         yield
 
@@ -124,6 +127,8 @@ class Trial:
             plan.limit_train_batches = 1.0
         if plan.accumulation_schedule:
             plan.accumulate_grad_batches = plan.accumulation_schedule(real.clock.epoch)
+        elif windows := plan.accumulation_steps:
+            plan.accumulate_grad_batches = windows[max(step for step in windows if step <= real.clock.steps)]
         with ExitStack() as undo:
             undo.enter_context(torch.inference_mode(False))
             self.run = run = _stand_in(undo, real, plan, self.callbacks)

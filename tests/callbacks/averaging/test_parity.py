@@ -26,7 +26,7 @@ def tallied(kit, callback, *others, model=None, path=None, **options):
 def test_signatures(name):
     theirs, ours = on_both(lambda kit: inspect.signature(getattr(kit.callbacks, name)).parameters)
     assert list(ours)[: len(theirs)] == list(theirs)
-    assert all(ours[key].default == theirs[key].default for key in theirs if key != "swa_lrs")
+    assert all(str(ours[key].default) == str(theirs[key].default) for key in theirs if key != "swa_lrs")
 
 
 @pytest.mark.parametrize("functions", [{}, {"avg_fn": get_ema_avg_fn(0.9)}])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from truestep.engine.loading import positional_capacity
+from truestep.engine.nonfinite import guarding_statistics
 from truestep.metrics.objects import capture_metric_states, restore_metric_states
 from truestep.runtime.randomness import isolated_random
 from truestep.runtime.runtime import Runtime
@@ -59,6 +60,7 @@ def _forward_pass(run: Run) -> None:
     most = min(most, clock.batches, ENDLESS_BATCHES if most == math.inf and not ended else math.inf)
     # Not as in training, where the ranks would await a backward pass.
     step = getattr(type(run.runtime), "bind_forward", Runtime.bind_step)(run.runtime, module, "training_step")
+    step = guarding_statistics(run, step)
     takes_index, done = positional_capacity(module.training_step) > 1, 0
     with _without_training(run):
         feed.set_epoch(clock.epoch)
