@@ -21,6 +21,7 @@ from truestep.core.datamodule import LightningDataModule
 from truestep.core.module import LightningModule
 from truestep.engine.hooks import overrides
 from truestep.runtime.seed import seed_everything
+from truestep.trainer.removed import refuse_private_overrides
 from truestep.trainer.trainer import Trainer
 from truestep.utilities.cloud_io import locate
 from truestep.utilities.exceptions import InvalidArgument, MisconfigurationException
@@ -72,6 +73,7 @@ class LightningCLI:
         auto_configure_optimizers: bool = True,
         load_from_checkpoint_support: bool = True,
     ) -> None:
+        refuse_private_overrides(self)
         self.save_config_callback, self.save_config_kwargs = save_config_callback, save_config_kwargs or {}
         self.trainer_class, self.trainer_defaults = trainer_class, trainer_defaults or {}
         self.parser_class, self.parser_kwargs = parser_class, parser_kwargs or {}
