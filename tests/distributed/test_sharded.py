@@ -129,6 +129,29 @@ def test_a_module_that_leaves_parameters_unsharded_is_refused():
             fitted("data", model=Partly(seed=seed))
 
 
+@on_ranks(2)
+def test_a_module_that_shards_its_own_root_and_freezes_a_block():
+    from torch.distributed.fsdp import fully_shard
+
+    class Own(Net):
+        def configure_model(self):
+            self.blocks[0].requires_grad_(False)
+            for unit in (*self.blocks, self) if self.trainer.world_size > 1 else ():
+                fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+    assert_same(*(fitted(s, model=Own(), validates=True, gradient_clip_val=0.1) for s in ("data", None)))
+
+
+@on_ranks(2)
+def test_evaluation_that_runs_different_units_on_each_rank_is_refused():
+    class Routed(Net):
+        def test_step(self, batch, batch_idx):
+            self.blocks[self.global_rank](batch[0])
+
+    with pytest.raises(MisconfigurationException, match="different orders"):
+        trainer_for("blocks").test(Routed(), DataLoader(dataset(3)))
+
+
 class Scaled(nn.Module):
     """Its method sets a buffer of its own, and a child's weight."""
 

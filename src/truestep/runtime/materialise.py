@@ -1,7 +1,7 @@
 """Laying whole tensors out as shards, and giving values to a model that was built on the meta device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from truestep.utilities.exceptions import MisconfigurationException
 
 def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. If it is sharded, every rank takes part."""
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
 
 
 def like(tensor: Tensor, template: Tensor) -> Tensor:
