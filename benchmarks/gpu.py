@@ -129,13 +129,15 @@ def main():
     if device == "cpu" and not quick:
         raise SystemExit(f"torch {torch.__version__} finds no CUDA device. `--quick` tries the programs on the CPU.")
     page.silence()
+    torch.set_num_threads(1)
     rows = []
     for model, work in (TINY if quick else FULL).items():
         seconds = measure(work, device, quick)
         ratios = {other: seconds[other] / seconds[OURS] for other in work.targets}
         found = "; ".join(f"{other}: {ratio:.2f}x of {work.targets[other]:g}x" for other, ratio in ratios.items())
         met = all(ratio >= work.targets[other] for other, ratio in ratios.items())
-        rows.append([model, *(f"{step * 1e3:.3f} ms" for step in seconds.values()), found, page.verdict(met)])
+        verdict = "too small to judge" if quick else page.verdict(met)
+        rows.append([model, *(f"{step * 1e3:.3f} ms" for step in seconds.values()), found, verdict])
     table = page.table(("Model", *seconds, "Speed against", ""), rows)
     name = torch.cuda.get_device_name() if device == "cuda" else None
     page.publish("gpu", f"{table}\n\n{page.machine('lightning', device=name)}", quick)

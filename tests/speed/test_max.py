@@ -9,9 +9,10 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from tests.kit import make_trainer
-from tests.speed.kit import Net, assert_same_bits, every_step, fit, outcome
+from tests.speed.kit import Net, assert_same_bits, every_step, fit, loader, outcome
 from truestep.callbacks import ModelCheckpoint
 from truestep.plugins.io import TorchCheckpointIO
+from truestep.tuner import Tuner
 from truestep.utilities.exceptions import InvalidArgument
 
 
@@ -197,6 +198,14 @@ def test_a_checkpoint_of_the_other_mode_resumes_fused(first, second):
     resumed = fit(Net(), every_step(), ckpt_path="step=4.ckpt", **second)
     torch.testing.assert_close(outcome(resumed)[0], weights)
     assert fused(resumed) == [True]
+
+
+def test_the_tuner_finds_the_same_losses():
+    def losses(**options):
+        tuner = Tuner(make_trainer(limit_val_batches=0, **options))
+        return tuner.lr_find(Net(), loader(), num_training=20, max_lr=0.1, update_attr=False).results["loss"]
+
+    assert losses(speed="max") == pytest.approx(losses(), rel=1e-4)
 
 
 @pytest.mark.parametrize("speed", ["fast", "MAX", True, 2])
