@@ -29,6 +29,8 @@ class GradientAccumulationScheduler(Callback):
         units = {start.unit for start in starts if start.size}
         if units - {"epochs"} and units - {"steps"}:
             raise InvalidArgument(f"`scheduling` goes all by epochs or all by steps, but received {scheduling!r}.")
+        if len({start.size for start in starts}) < len(scheduling):
+            raise InvalidArgument(f"`scheduling` gives one size for each start, but received {scheduling!r}.")
         self._by_step = units == {"steps"}
         self.scheduling = {0: 1, **{int(start.size): size for start, size in starts.items()}}
         self.epochs = sorted(self.scheduling)

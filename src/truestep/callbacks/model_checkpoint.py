@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from datetime import timedelta
@@ -13,25 +12,23 @@ from torch import Tensor
 
 from truestep.callbacks.checkpoint import Checkpoint
 from truestep.callbacks.checkpoint_names import fields_of, fill_in
-from truestep.checkpoint import search, storage, trust
+from truestep.callbacks.checkpoint_ranking import Ranking, inside, resolved
+from truestep.checkpoint import search, trust
 from truestep.checkpoint.transfer import fit_to_shards, read_checkpoint
 from truestep.checkpoint.weights import load_weights
 from truestep.engine import monitors
 from truestep.engine.hooks import overrides
 from truestep.runtime.containers import map_tensors
-from truestep.schedule.cadence import Cadence, is_nth_epoch, is_whole, parse_cadence
-from truestep.utilities.cloud_io import PathLike, is_local, local_path, locate
+from truestep.schedule.cadence import Cadence, is_nth_epoch, parse_cadence
+from truestep.utilities.cloud_io import PathLike
 from truestep.utilities.exceptions import InvalidArgument
 from truestep.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     from truestep import LightningModule, Trainer
-    from truestep.plugins.io import CheckpointIO
-
-_STATE = ("best_model_score", "current_score", "best_k_models", "kth_best_model_path", "kth_value")
 
 
-class ModelCheckpoint(Checkpoint):
+class ModelCheckpoint(Ranking, Checkpoint):
     """Keeps the `save_top_k` best checkpoints by `monitor`, or without one the newest, and perhaps `last.ckpt`.
 
     A save is due after every validation, or by one of `every_n_train_steps`, `train_time_interval` and
@@ -68,32 +65,17 @@ class ModelCheckpoint(Checkpoint):
         strict: bool = True,
         restore_best: bool = False,
     ) -> None:
-        if mode not in ("min", "max"):
-            raise InvalidArgument(f'`mode` is "min" or "max", but received {mode!r}.')
-        if not is_whole(save_top_k) or save_top_k < -1:
-            raise InvalidArgument(f"`save_top_k` is a count, or -1 to keep all, but received {save_top_k!r}.")
-        if monitor is None and save_top_k > 1:
-            raise InvalidArgument(f"`save_top_k={save_top_k}` needs a `monitor` to rank by. To keep all, give -1.")
+        Ranking.__init__(self, dirpath, monitor, mode, save_top_k)
         if save_last not in (None, False, True, "link"):
             raise InvalidArgument(f'`save_last` is True, False or "link", but received {save_last!r}.')
         if restore_best and (monitor is None or not save_top_k):
             raise InvalidArgument("`restore_best=True` needs a `monitor`, and a `save_top_k` that keeps the best file.")
         fields_of(filename or "")
-        self.restore_best = restore_best
-        self.dirpath = None if dirpath is None else _resolved(dirpath)
-        self.filename, self.monitor, self.verbose, self.mode, self.strict = filename, monitor, verbose, mode, strict
-        self.save_last, self.save_top_k, self.save_on_exception = save_last, save_top_k, save_on_exception
+        self.filename, self.verbose, self.strict, self.restore_best = filename, verbose, strict, restore_best
+        self.save_last, self.save_on_exception = save_last, save_on_exception
         self.save_weights_only, self.auto_insert_metric_name = save_weights_only, auto_insert_metric_name
         self._save_on_train_epoch_end, self._enable_version_counter = save_on_train_epoch_end, enable_version_counter
         self._read_triggers(every_n_train_steps, train_time_interval, every_n_epochs)
-
-        self.best_k_models: dict[str, Tensor] = {}
-        self.best_model_score: Tensor | None = None
-        self.current_score: Tensor | None = None
-        self.kth_best_model_path, self.kth_value = "", torch.tensor(self._worst)
-        self._best_model_path = self._last_model_path = ""
-        self._resumed_from: str | None = None
-        self._io: CheckpointIO | None = None
 
     def _read_triggers(self, steps: Any, time: Any, epochs: Any) -> None:
         given = {"every_n_train_steps": (steps, "steps"), "train_time_interval": (time, None)}
@@ -125,32 +107,6 @@ class ModelCheckpoint(Checkpoint):
             train_time_interval=self._train_time_interval,
         )
 
-    @property
-    def best_model_path(self) -> str:
-        """The best file, or without a monitor the newest. Reading it waits for a background save."""
-        return self._once_stored(self._best_model_path)
-
-    @best_model_path.setter
-    def best_model_path(self, path: str) -> None:
-        self._best_model_path = path
-
-    @property
-    def last_model_path(self) -> str:
-        return self._once_stored(self._last_model_path)
-
-    @last_model_path.setter
-    def last_model_path(self, path: str) -> None:
-        self._last_model_path = path
-
-    def _once_stored(self, path: str) -> str:
-        if self._io is not None:
-            self._io.wait()
-        return path
-
-    @property
-    def _worst(self) -> float:
-        return math.inf if self.mode == "min" else -math.inf
-
     def folder_for(self, trainer: Trainer) -> str:
         """Where the files go: `dirpath`, or else beside the first logger's files."""
         if self.dirpath is not None:
@@ -159,20 +115,22 @@ class ModelCheckpoint(Checkpoint):
         if logger := trainer.logger:
             version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
             folder = os.path.join(logger.save_dir or folder, str(logger.name), version)
-        return _resolved(os.path.join(folder, "checkpoints"))
+        return resolved(os.path.join(folder, "checkpoints"))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run = trainer._run
         self.dirpath, self._io = run.runtime.broadcast(self.folder_for(trainer)), run.io
         if stage == "fit":
-            self._resumed_from = _resolved(run.ckpt_path) if isinstance(run.ckpt_path, str | os.PathLike) else None
+            self._resumed_from = resolved(run.ckpt_path) if isinstance(run.ckpt_path, str | os.PathLike) else None
+            if self.restore_best and sum(getattr(other, "restore_best", False) for other in run.callbacks) > 1:
+                raise InvalidArgument("`fit` returns one set of weights. Give `restore_best=True` to one callback.")
             if self._cadence:
                 run.require_unit(self._cadence.unit, "ModelCheckpoint", at_update=False)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Finish the save that the run resumes from, in case it was killed after writing the first file."""
         last = self.format_checkpoint_name({}, self.CHECKPOINT_NAME_LAST)
-        if self.save_last and not self._last_model_path and self._resumed_from == _resolved(last):
+        if self.save_last and not self._last_model_path and self._resumed_from == resolved(last):
             self._last_model_path = last  # Another interval is another `state_key`, but the file is still this run's.
         first, had_twin, stale = self._notes(trainer).get("unfinished") or (None, False, [])
         if trainer._run.resumed_newest and first is not None:
@@ -206,13 +164,18 @@ class ModelCheckpoint(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # An epoch named by `every_n_epochs` has its save even if no validation fell in it.
         missed = not self._untriggered and self._notes(trainer).get("due_in") != trainer.current_epoch
-        if self._in_due_epoch(trainer) and (missed or self._should_save_on_train_epoch_end(trainer)):
+        # The last validation may have run before it was seen to be the last.
+        closing = self.monitor is not None and trainer.validate_at_end and trainer._run.finished()
+        if closing or (self._in_due_epoch(trainer) and (missed or self._should_save_on_train_epoch_end(trainer))):
             self._note(trainer, ranked_owed=True, latest_owed=True)
         self._save_owed(trainer, of_epoch=self._cadence is None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.save_last and (not self._last_model_path or trainer._run.weights_replaced):
             self._write(trainer, None, latest=True)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `on_train_end`, where another callback may yet save the final state.
         if self.restore_best and not trainer.fast_dev_run:
             self._restore_best(trainer)
 
@@ -306,33 +269,12 @@ class ModelCheckpoint(Checkpoint):
             evicted = self._best_model_path if self.save_top_k == 1 else None
             self._best_model_path = self._free_path(trainer, self._values(trainer, earlier), evicted)
             return self._best_model_path, evicted
-        evicted = self.kth_best_model_path if len(self.best_k_models) >= self.save_top_k > 0 else None
+        evicted, score = self._next_evicted, reading.value.cpu()
         path = self._free_path(trainer, self._values(trainer, earlier), evicted)
-        score = reading.value.cpu()
-        self.current_score = torch.tensor(self._worst) if score.isnan() else score
-        kept = {known: value for known, value in self.best_k_models.items() if known != evicted}
-        self._set_ranking({**kept, path: self.current_score})
+        self._enter(path, score)
         if self.verbose:
             rank_zero_info(f"Step {run.clock.steps}: {self.monitor!r} is {score:.5f}, in the top {self.save_top_k}.")
         return path, evicted
-
-    def _set_ranking(self, scores: dict[str, Tensor]) -> None:
-        best, worst = (min, max) if self.mode == "min" else (max, min)
-        self.best_k_models = scores
-        self._best_model_path = best(scores, key=lambda path: scores[path].item())
-        self.best_model_score = scores[self._best_model_path]
-        if self.save_top_k == -1 or len(scores) >= self.save_top_k:
-            self.kth_best_model_path = worst(scores, key=lambda path: scores[path].item())
-            self.kth_value = scores[self.kth_best_model_path]
-
-    def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
-        """Whether this score earns a place."""
-        if current is None:
-            return False
-        if self.save_top_k == -1 or len(self.best_k_models) < self.save_top_k:
-            return True
-        score, kth = float(current), float(self.kth_value)
-        return trainer._run.runtime.broadcast(score < kth if self.mode == "min" else score > kth)
 
     def _healthy(self, trainer: Trainer) -> bool:
         """False when the parameters have gone NaN, and an earlier checkpoint's had not."""
@@ -382,13 +324,17 @@ class ModelCheckpoint(Checkpoint):
                 logger.after_save_checkpoint(self)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        trainer.save_checkpoint(filepath, self.save_weights_only)
+        trainer._run.save_may_lag = type(self)._save_checkpoint is ModelCheckpoint._save_checkpoint
+        try:
+            trainer.save_checkpoint(filepath, self.save_weights_only)
+        finally:
+            trainer._run.save_may_lag = False
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.strategy.remove_checkpoint(filepath)
 
     def _may_delete(self, path: str) -> bool:
-        return _inside(path, self.dirpath) and path != self._resumed_from
+        return inside(path, self.dirpath) and path != self._resumed_from
 
     def _values(self, trainer: Trainer, earlier: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
         run = trainer._run
@@ -417,47 +363,3 @@ class ModelCheckpoint(Checkpoint):
 
     def file_exists(self, filepath: PathLike, trainer: Trainer) -> bool:
         return trainer._run.runtime.broadcast(trainer._run.io.exists(filepath))
-
-    def to_yaml(self, filepath: PathLike | None = None) -> None:
-        """Write each kept file's score, by default to `best_k_models.yaml` in `dirpath`."""
-        import yaml
-
-        filesystem, path = locate(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
-        filesystem.write_text(path, yaml.dump({name: score.item() for name, score in self.best_k_models.items()}))
-
-    def state_dict(self) -> dict[str, Any]:
-        paths = {"best_model_path": self._best_model_path, "last_model_path": self._last_model_path}
-        return {"monitor": self.monitor, "dirpath": self.dirpath, **paths, **{k: getattr(self, k) for k in _STATE}}
-
-    def _put_back(self, state: dict[str, Any]) -> None:
-        for name in (*_STATE, "best_model_path", "last_model_path"):
-            setattr(self, name, state[name])
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keep the entries whose files are in the present `dirpath`, wherever the folder was before."""
-        old_folder, exists = state_dict.get("dirpath") or "", self._io.exists if self._io else storage.exists
-        folder = self.dirpath or old_folder
-
-        def moved(path: str) -> str:
-            return os.path.join(folder, path[len(old_folder) :].lstrip("/\\")) if _inside(path, old_folder) else path
-
-        best, self.current_score = state_dict.get("best_model_path") or "", state_dict.get("current_score")
-        self._best_model_path = moved(best) if best and exists(moved(best)) else best if best and exists(best) else ""
-        self.best_k_models, self.best_model_score = {}, None
-        self.kth_best_model_path, self.kth_value = "", torch.tensor(self._worst)
-        scores = {moved(path): score for path, score in (state_dict.get("best_k_models") or {}).items()}
-        if found := {path: score for path, score in scores.items() if _inside(path, folder) and exists(path)}:
-            self._set_ranking(found)
-        # A file of that name in another folder belongs to another run.
-        if folder == old_folder or _inside(self._resumed_from or "", folder):
-            self._last_model_path = moved(state_dict.get("last_model_path") or "")
-
-
-def _resolved(path: PathLike) -> str:
-    return os.path.realpath(local_path(path)) if is_local(path) else os.fspath(path).rstrip("/")
-
-
-def _inside(path: str, folder: str | None) -> bool:
-    if not path or not folder:
-        return False
-    return os.path.normpath(path).startswith(os.path.join(os.path.normpath(folder), ""))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from truestep.checkpoint.progress import capture_progress
+from truestep.checkpoint.progress import capture_pause, capture_progress
 from truestep.engine.agreement import agree
 from truestep.engine.evaluate import evaluate, evaluation_mode, in_stage
 from truestep.engine.hooks import MONITORS, SAVERS
@@ -18,6 +18,7 @@ from truestep.engine.schedulers import step_schedulers
 from truestep.engine.states import RunningStage
 from truestep.engine.update import Step
 from truestep.metrics.sync import sync_epoch
+from truestep.runtime.speedups import fuse
 from truestep.schedule.position import BY_TIME_LIMIT
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ AFTER_EPOCH = (
     "agree",
     "next_epoch",
 )
+AT_THE_END = ("closing_validation", "last_validation_saves", "unsettle")
 
 
 def settle(run: Run) -> None:
@@ -52,6 +54,8 @@ def settle(run: Run) -> None:
 
 
 def _open_pass(run: Run) -> None:
+    for optimizer in run.optimizers if run.max_speed else ():  # The epoch's hooks may have added groups.
+        fuse(optimizer)
     run.step = Step(run)
     feed = run.feeds["train"]
     feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
@@ -61,6 +65,8 @@ def _open_pass(run: Run) -> None:
 
 def _after_batch_end_hooks(run: Run) -> None:
     # The loop calls the hooks itself: a resumed run no longer has the batch to give them.
+    if run.metrics.among_ranks:
+        run.metrics.offer_windows()
     if run.metrics.watched:
         run.metrics.refresh()
 
@@ -118,6 +124,16 @@ def _validate(run: Run, for_stop: bool = False) -> None:
     agree(run)
 
 
+def validates_before_epoch_end(run: Run) -> bool:
+    """Whether the plan or a stop request wants a validation here, and not only `validate_at_end`."""
+    return run.validation_due(for_stop=run.stop_granted() and run.plan.validates_in(run.clock.epoch))
+
+
+def _last_validation(run: Run) -> None:
+    if validates_before_epoch_end(run):
+        _validate(run, for_stop=True)
+
+
 def _validation_end_hooks(run: Run) -> None:
     with evaluation_mode(run, RunningStage.VALIDATING):
         run.hooks.call_owed("on_validation_end")
@@ -133,9 +149,13 @@ def _step_plateaus(run: Run) -> None:
 
 
 def _closing_validation(run: Run) -> None:
-    """For `validate_at_end`, when it was the epoch's end that decided to stop."""
-    if run.plan.validate_at_end:
-        agree(run)
+    """For `validate_at_end`. It follows the epoch's end, which may decide to stop, and a longer run leaves it out."""
+    if not run.plan.validate_at_end:
+        return
+    agree(run)
+    if run.finished() and run.validation_due():
+        if not run.paused:
+            run.frozen, run.paused = capture_pause(run), True
         _validate(run, for_stop=True)
 
 
@@ -194,7 +214,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "step_plateaus": _step_plateaus,
     "validation_saves": _validation_saves,
     "last_log": _last_log,
-    "last_validation": lambda run: _validate(run, for_stop=True),
+    "last_validation": _last_validation,
     "epoch_end_hooks": _epoch_end_hooks,
     "epoch_monitors": _epoch_monitors,
     "epoch_log": _epoch_log,
@@ -203,4 +223,5 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "last_validation_saves": lambda run: _validation_saves(run, last=True),
     "epoch_saves": lambda run: run.hooks.call_owed(f"{SAVERS}on_train_epoch_end"),
     "next_epoch": _next_epoch,
+    "unsettle": lambda run: setattr(run.position, "settling", False),
 }

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.checkpoint.progress import capture_pause, capture_progress, capture_switches
 from truestep.engine.agreement import agree, agree_to_step
-from truestep.engine.boundary import AFTER_BATCH, AFTER_EPOCH, AFTER_WINDOW, BEFORE_EPOCH, settle
+from truestep.engine.boundary import (
+    AFTER_BATCH,
+    AFTER_EPOCH,
+    AFTER_WINDOW,
+    AT_THE_END,
+    BEFORE_EPOCH,
+    settle,
+    validates_before_epoch_end,
+)
 from truestep.engine.evaluate import sanity_check
 from truestep.engine.loading import feed_for, reload_if_due
 from truestep.engine.resume import carry_on
@@ -39,6 +47,10 @@ def fit(run: Run, resumed: dict[str, Any] | None) -> None:
         if position.held:
             _end_early(run, data_ended=False)
         _close_epoch(run)
+    if run.plan.validate_at_end and run.validation_due():  # The end was decided after the last epoch's saves.
+        position.settling = True
+        position.owed += AT_THE_END
+        settle(run)
     run.signals.act()
     run.frozen = run.frozen or capture_progress(run)
     reasons = [f"a limit of {limit}" for limit in run.plan.limits if limit.reached(run.clock)]
@@ -58,13 +70,13 @@ def _train_batch(run: Run) -> bool:
     if taken is None:
         return False
     batch, samples, tokens = taken
-    weight = step.weigh(batch, samples, tokens) if step.weighted else 1
+    weight = step.weigh(samples, tokens) if step.weighted else 1
 
     # Among several ranks the end of a stream is acted on only once all have heard of it.
     left = 1 if feed.is_last and not step.among_ranks else run.epoch_length - batch_idx
     if not position.held:
         position.window = int(min(run.plan.accumulate_grad_batches, left))
-        position.weight, position.divisor = 0, position.window * (weight or 1)
+        position.weight, position.divisor = 0, step.expected_weight(weight) if step.weighted else position.window
     closes = left <= 1 or position.held + 1 >= position.window
     run.in_step, run.runtime.opens_window, run.runtime.closes_window = True, not position.held, closes
     skipped = batch is None and not (step.among_ranks and step.automatic)
@@ -192,7 +204,7 @@ def _open_epoch(run: Run) -> None:
 def _close_epoch(run: Run) -> None:
     run.position.settling, run.metrics.boundary = True, run.clock.windows
     only_for_a_limit = run.stopping <= {BY_TIME_LIMIT} and not run.validation_due(for_stop=False)
-    if not run.clock.data_ended or (only_for_a_limit and run.validation_due()):
+    if not run.clock.data_ended or (only_for_a_limit and validates_before_epoch_end(run)):
         # A longer run carries on from here, as if the winding up had not happened.
         run.frozen, run.paused = capture_pause(run), True
     run.position.owed += AFTER_EPOCH
@@ -231,5 +243,7 @@ def _begin(run: Run, resumed: dict[str, Any] | None) -> bool:
         run.start_time()
         run.position.start_random = capture_random() if run.hooks.of_users("on_train_start") else None
         run.hooks.call("on_train_start")
+    if run.last_check:
+        run.last_check(run.trainer)
     run.step, run.training_began = Step(run), True
     return True

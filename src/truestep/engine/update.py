@@ -13,8 +13,9 @@ from torch.optim import LBFGS, Optimizer
 from truestep.data.feed import Feed
 from truestep.engine.hooks import overrides
 from truestep.engine.loading import positional_capacity
-from truestep.engine.nonfinite import gradients_are_finite
+from truestep.engine.nonfinite import gradients_are_finite, guarding_statistics, undone_on_error
 from truestep.engine.optimizer_wrapper import LightningOptimizer
+from truestep.runtime.speedups import align_gradients, step_unwrapped
 from truestep.utilities.exceptions import MisconfigurationException
 from truestep.utilities.rank_zero import rank_zero_warn
 
@@ -45,8 +46,8 @@ class Step:
         )
         """Whether the ranks need an exchange before each step too."""
         self.applied = True
-        """Whether the last update went through, and was not dropped by the loss scaler."""
-        self._call = run.bind_step("training_step")
+        """Whether the last update went through, and was not dropped by the loss scaler or for `on_nonfinite`."""
+        self._call = guarding_statistics(run, run.bind_step("training_step"))
         self.fetch = run.timed("[_TrainingEpochLoop].train_dataloader_next", Feed.take)
         self.backward = run.timed(f"[Strategy]{type(run.trainer.strategy).__name__}.backward", self._backward)
         self.step_optimizer = run.timed(
@@ -55,17 +56,26 @@ class Step:
         self._takes_index = positional_capacity(module.training_step) > 1
         self._own = {name: overrides(module, name) for name in ("backward", "optimizer_step", "optimizer_zero_grad")}
         self._own_clipping = overrides(module, "configure_gradient_clipping")
-        if run.plan.accumulate_grad_batches > 1 and any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers):
+        sizes = [run.plan.accumulate_grad_batches, *(run.plan.accumulation_steps or {}).values()]
+        if max(sizes) > 1 and any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers):
             raise MisconfigurationException(
                 "LBFGS evaluates the loss several times a step, which an accumulation window cannot repeat. "
                 "Set `accumulate_grad_batches=1`, and use a larger batch."
             )
 
-    def weigh(self, batch: Any, samples: int, tokens: int) -> float:
+    def weigh(self, samples: int, tokens: int) -> float:
         """What a batch with these counts over all ranks adds to its window's weight."""
         by_tokens = self.run.loss_weighting == "tokens"
         self._share = self.own_counts[by_tokens]
         return (tokens if by_tokens else samples) / self.run.runtime.data_size
+
+    def expected_weight(self, first: float) -> float:
+        """A guess at the weight of a window that opens with this one. It keeps 16-bit gradients in their range."""
+        run = self.run
+        if run.position.window == 1:
+            return first or 1
+        so_far = run.clock.tokens if run.loss_weighting == "tokens" else run.clock.samples
+        return run.position.window * max(first, so_far / (run.clock.batches or 1) / run.runtime.data_size, 1)
 
     def steps_directly(self) -> bool:
         """Whether the optimizer is known to need no closure."""
@@ -81,6 +91,7 @@ class Step:
         return returned
 
     def manual(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        self.applied = True
         returned = self._forward(batch, batch_idx)
         if returned is None or isinstance(returned, Mapping):
             return dict(returned or {})
@@ -171,6 +182,9 @@ class Step:
             for gradient in self._gradients(self.run.optimizers[0]):
                 gradient.mul_(position.divisor / position.weight)
             position.divisor = position.weight
+        elif not position.weight and self.weighted:  # Ranks have averaged zeros, on which momentum would still move.
+            _zero_grad(self.run.optimizers[0])
+            position.has_gradient = False
 
     def _gradients(self, optimizer: Optimizer) -> list[Tensor]:
         return [p.grad for p in self.run.runtime.precision.main_params(optimizer) if p.grad is not None]
@@ -178,7 +192,7 @@ class Step:
     def _step_optimizer(self, optimizer: Optimizer, closure: Closure | None = None, **kwargs: Any) -> Any:
         """One optimizer step, with unscaling, hooks and clipping between the closure and the update."""
         self.applied = True
-        if self.scaler:
+        if self.scaler and self.scaler.is_enabled():
             return self._step_scaled(self.scaler, optimizer, closure, kwargs)
 
         def closure_then_hooks() -> Any:
@@ -189,10 +203,13 @@ class Step:
             return result
 
         try:
+            if closure is not None and self.run.on_nonfinite and isinstance(optimizer, LBFGS):
+                with undone_on_error(optimizer):
+                    return optimizer.step(closure=closure_then_hooks, **kwargs)
             if closure is not None:
                 return optimizer.step(closure=closure_then_hooks, **kwargs)
             closure_then_hooks()
-            return optimizer.step(**kwargs)
+            return optimizer.step(**kwargs) if kwargs else step_unwrapped(optimizer)
         except _Skipped:
             self.applied = False
             return None
@@ -225,6 +242,7 @@ class Step:
                 optimizer, gradient_clip_val=run.gradient_clip_val, gradient_clip_algorithm=run.gradient_clip_algorithm
             )
             run.metrics.hook = outer
+        align_gradients(optimizer)
 
 
 class _Skipped(Exception):

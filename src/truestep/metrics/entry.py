@@ -67,12 +67,19 @@ class Entry:
         if self.window is None or self.window.boundary != boundary:
             self.window = Entry(self.settings._replace(on_epoch=True, on_window=False), self.dtype)
             self.window.boundary = boundary
-        window = self.window
         value = value.float() if isinstance(value, Tensor) and value.itemsize < 4 else value
-        window.merge(value * weight if window.weighted else value, weight)
-        self.step_weight = window.weight
-        weightless = not isinstance(window.weight, Tensor) and not window.weight
-        self.value = window.total / window.weight if window.weighted and not weightless else window.total
+        if isinstance(weight, Tensor):
+            self.window.merge(torch.where(weight == 0, 0, value * weight), weight)
+        elif weight:  # The mean over nothing is often NaN.
+            self.window.merge(value * weight, weight)
+        self.show_window()
+
+    def show_window(self) -> None:
+        window = self.window
+        assert window is not None
+        self.value, self.step_weight = window.total, window.weight
+        if window.weighted and window.total is not None:
+            self.value = window.total / window.weight
 
     def add_later(self, value: Tensor, weight: Any) -> None:
         self._unread.append((value, weight.detach().clone() if isinstance(weight, Tensor) else weight))

@@ -83,6 +83,13 @@ class MetricStore:
             weight = self._weight(name, weight) if entry.settings.reduction == "mean" else 1
             entry.add_to_window(value, weight, self.boundary)
 
+    def offer_windows(self) -> None:
+        """Put this rank's part of each open window up for syncing again, even if the last batch did not add to it."""
+        for entry in self.training.values():
+            if entry.window is not None and entry.settings.sync and entry.window.boundary == self.boundary:
+                entry.show_window()
+                entry.step_synced = 0
+
     def log_from_graphs(self, module: Module) -> None:
         """Record what compiled code has logged."""
         outer = self.hook
