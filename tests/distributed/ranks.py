@@ -1,5 +1,6 @@
 """Real ranks on loopback. They are forked from one server that has done the slow imports."""
 
+import faulthandler
 import functools
 import importlib
 import multiprocessing
@@ -30,6 +31,7 @@ def free_port():
 
 def _main(module, name, kwargs, environment, output):
     os.environ.update(LOOPBACK, **environment)
+    faulthandler.dump_traceback_later(DEADLINE - 10, file=2)
     with open(output, "w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
@@ -52,6 +54,7 @@ def run(function, ranks=2, environment=None, **kwargs):
     for process in processes:
         with suppress(ProcessLookupError):
             process.kill()
+    assert all(Path(f"out{index}.txt").exists() for index in range(ranks)), f"A rank did not start: {codes}"
     outputs = [Path(f"out{index}.txt").read_text() for index in range(ranks)]
     return SimpleNamespace(codes=codes, outputs=outputs, output="\n".join(outputs))
 

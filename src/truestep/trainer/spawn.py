@@ -46,7 +46,7 @@ def spawn(trainer: Trainer, call: Callable[..., Any], *args: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         outcome = os.path.join(folder, "outcome.pt")
         arguments = (work, type(run.hooks), address, outcome, os.getpid())
-        ranks = torch.multiprocessing.start_processes(  # type: ignore[no-untyped-call]
+        ranks = torch.multiprocessing.start_processes(
             _run_rank, arguments, len(runtime.devices), join=False, start_method=runtime.start_method
         )
         try:
