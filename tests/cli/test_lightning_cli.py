@@ -365,3 +365,12 @@ def test_fit_runs_the_searches_that_the_config_asks_for():
     assert cli.model.lr != 0.01 and (cli.model.rates[-1], cli.model.sizes[-1]) == (cli.model.lr, 4)
     with pytest.raises(InvalidArgument, match="`--optimizer` does not read"):
         LightningCLI(Bowl, args=[*flags, "--optimizer=SGD"])
+
+
+def test_an_override_of_a_private_method_is_refused():
+    class Custom(LightningCLI):
+        def _dump_config(self):
+            pass
+
+    with pytest.raises(NotImplementedError, match="_dump_config"):
+        Custom(Net, Data, args=FIT)

@@ -30,9 +30,11 @@ def _tensors_of(dataset: Any) -> tuple[Tensor, ...] | None:
 
 
 def _fetch(dataset: Any, indices: Any) -> Any:
-    source, rows = dataset, indices
+    source: Any = dataset
+    rows = indices
     while type(source) is Subset:
-        source, rows = source.dataset, list(map(source.indices.__getitem__, rows))
+        rows = list(map(source.indices.__getitem__, rows))
+        source = source.dataset
     try:
         index = torch.frombuffer(array("q", rows), dtype=torch.int64)
         if _are_positions(rows) and all(map(_is_plain, source.tensors)):

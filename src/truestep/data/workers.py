@@ -11,7 +11,7 @@ from truestep.runtime.randomness import RandomState, capture_random, find_genera
 from truestep.runtime.signals import obey_only_parent
 
 
-def iterate_shielded(loader: Any) -> Iterator[Any]:
+def iterate_shielded(loader: Any) -> Any:
     """`iter(loader)`, with workers that leave signals to the trainer, for a loader that no copy can stand in for."""
     user_init = loader.worker_init_fn
     loader.worker_init_fn = partial(_start_worker, user_init)

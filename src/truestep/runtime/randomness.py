@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import struct
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 
 RandomState = dict[str, Any]
 
+_WORDS = struct.Struct("<625I")
 _SEARCH_DEPTH = 8
 _MOST_OBJECTS_A_LEVEL = 256
 _LONGEST_LIST_SEARCHED = 16
@@ -20,7 +22,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 
 def capture_random(generators: Mapping[str, Any] | None = None) -> RandomState:
     """The global generators of Python, NumPy and torch on the CPU, and those given."""
-    state = {"torch": _state_of(torch.default_generator), "python": random.getstate()}
+    state = {"torch": _state_of(torch.default_generator), "python": _packed(random.getstate())}
     if numpy_random := _numpy_random():
         state["numpy"] = _plain(numpy_random.get_state(legacy=False))
     if generators:
@@ -30,7 +32,7 @@ def capture_random(generators: Mapping[str, Any] | None = None) -> RandomState:
 
 def restore_random(state: RandomState, generators: Mapping[str, Any] | None = None) -> None:
     _set_state(torch.default_generator, state["torch"])
-    random.setstate(state["python"])
+    random.setstate(_unpacked(state["python"]))
     if "numpy" in state and (numpy_random := _numpy_random()):
         numpy_random.set_state(_arrays(state["numpy"]))
     for path, saved in state.get("generators", {}).items():
@@ -110,7 +112,7 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return _to_bytes(generator.get_state())
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return _packed(generator.getstate())
     legacy = hasattr(generator, "get_state")
     return _plain(generator.get_state(legacy=False) if legacy else generator.bit_generator.state)
 
@@ -119,11 +121,20 @@ def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(_to_tensor(state))
     elif isinstance(generator, random.Random):
-        generator.setstate(state)
+        generator.setstate(_unpacked(state))
     elif hasattr(generator, "set_state"):
         generator.set_state(_arrays(state))
     else:
         generator.bit_generator.state = _arrays(state)
+
+
+def _packed(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Python's state with its 625 words as bytes, which are far quicker to copy and to load safely."""
+    return state[0], _WORDS.pack(*state[1]), state[2]
+
+
+def _unpacked(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return state[0], _WORDS.unpack(state[1]), state[2]
 
 
 def _plain(state: Any) -> Any:

@@ -53,6 +53,7 @@ def _continue_logs(trainer: Trainer, checkpoint: Checkpoint, path: str, is_newes
     run, own = trainer._run, checkpoint.get(snapshot.KEY, {})
     if run.loggers and not is_newest and "saved_at" in own and is_local(path):
         beside = search.files_in(os.path.dirname(os.path.abspath(path)), os.path.splitext(path)[1])
+        beside.pop(os.path.abspath(path), None)
         later = search.newest_first({other: time for other, time in beside.items() if time > own["saved_at"]})
         if any(other.identity == own["identity"] and other.saved_at > own["saved_at"] for other in later):
             return
