@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 from tests.kit import Tally, make_trainer, ones
-from truestep.callbacks import Timer
+from truestep.callbacks import StochasticWeightAveraging, Timer
 from truestep.utilities.exceptions import InvalidArgument
 
 
@@ -45,3 +45,9 @@ def test_earlier_time_counts(model):
 def test_bad_arguments_are_named(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         Timer(**options)
+
+
+def test_an_epoch_that_ends_with_the_time_limit_is_still_averaged(model):
+    averaging = StochasticWeightAveraging(swa_epoch_start=1)
+    make_trainer(averaging, max_time="120 s", max_epochs=9, val_check_interval="5 steps").fit(model, ones(4), ones(1))
+    assert model.w.item() == (4 + 8 + 12) / 3

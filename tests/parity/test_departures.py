@@ -333,9 +333,9 @@ def test_without_validation_data_a_save_is_due_at_each_epochs_end():
     assert_results(lambda kit: saved(kit, ones(1), saver, max_epochs=2, validates=False), lightning=[], ours=[1, 2])
 
 
-def test_keeping_all_keeps_all_under_one_name():
+def test_a_fixed_name_is_rewritten_as_in_lightning():
     saver = {"filename": "model", "save_top_k": -1}
-    assert_results(lambda kit: saved(kit, ones(1), saver, max_epochs=3), lightning=[3], ours=[1, 2, 3])
+    assert_results(lambda kit: saved(kit, ones(1), saver, max_epochs=3), lightning=[3], ours=[3])
 
 
 def test_enable_graph_keeps_the_graph():

@@ -266,9 +266,9 @@ class ModelCheckpoint(Ranking, Checkpoint):
         if not self._healthy(trainer):
             return None, None
         if reading is None:
-            evicted = self._best_model_path if self.save_top_k == 1 else None
-            self._best_model_path = self._free_path(trainer, self._values(trainer, earlier), evicted)
-            return self._best_model_path, evicted
+            previous = self._best_model_path
+            self._best_model_path = self._free_path(trainer, self._values(trainer, earlier), previous)
+            return self._best_model_path, previous if self.save_top_k == 1 else None
         evicted, score = self._next_evicted, reading.value.cpu()
         path = self._free_path(trainer, self._values(trainer, earlier), evicted)
         self._enter(path, score)

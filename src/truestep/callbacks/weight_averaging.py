@@ -90,7 +90,8 @@ class WeightAveraging(Callback):
 
     def _sample_epoch(self, run: Run) -> None:
         """Ask about an epoch whose data has ended, once. One that was cut short has not ended."""
-        if not run.paused and run.ledger.take("averaging epochs", _EPOCH):
+        then = run.frozen["clock"] if run.frozen and run.paused else None
+        if (then is None or then["epochs"] > then["epoch"]) and run.ledger.take("averaging epochs", _EPOCH):
             self._now = run.clock
             if self.should_update(epoch_idx=run.clock.epochs - 1):
                 self._average.update(run.module, self._blend())

@@ -67,6 +67,7 @@ def plan_fit(trainer: Trainer, attach: Callable[[], None]) -> Forecast:
     real = trainer._run
 
     def forecast(trainer: Trainer) -> Forecast:
+        run.plan.validate_at_end = real.plan.validate_at_end  # A search's run has it off.
         if run.plan.pass_limits["train"].off:
             run.feeds["train"] = Feed(CombinedLoader([], "max_size_cycle"), [0])
         feed_for(run, "train")
