@@ -1,4 +1,5 @@
 import inspect
+import re
 from pathlib import Path
 
 import lightning.pytorch as lightning
@@ -60,7 +61,7 @@ def test_signatures_begin_as_lightnings(path):
         ({"callbacks": ModelCheckpoint(), "enable_checkpointing": False}, "contradicts"),
         ({"barebones": True, "logger": True}, "logger"),
     ],
-    ids=str,
+    ids=lambda value: re.sub(" at 0x\\w+", "", str(value)),
 )
 def test_the_constructor_refuses(options, message):
     with pytest.raises(InvalidArgument, match=message):

@@ -54,7 +54,7 @@ def capture(run: Run, weights_only: bool = False, *, logs: bool = True) -> dict[
             own["gradients"], progress["gradients"] = progress["gradients"], {}
         if run.runtime.world_size > 1:
             progress = map_tensors(progress, lambda tensor: tensor.cpu())
-        own["ranks"] = run.runtime.gather_objects({**progress, "stop_requests": sorted(run.stop_requests)})
+        own["ranks"] = run.runtime.collect({**progress, "stop_requests": sorted(run.stop_requests)})
     checkpoint.update(module._hyperparameter_entries())
     if datamodule is not None:
         checkpoint.update(datamodule._hyperparameter_entries())

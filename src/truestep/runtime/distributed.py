@@ -86,6 +86,14 @@ class DistributedRuntime(Runtime):
     def gather_objects(self, value: T) -> list[T]:
         return [value] if self.alone else list(self._gather_present(value).values())
 
+    def collect(self, value: T) -> list[T]:
+        if self.alone or self.uneven:
+            return self.gather_objects(value)
+        values = [value] * self.world_size if self.rank == 0 else None
+        with torch.inference_mode(False):
+            JOB.meet(dist.gather_object, value, values, 0)
+        return values or [value]
+
     def _gather_present(self, value: T) -> dict[int, T]:
         return {rank: message[1] for rank, message in enumerate(self._roll_call(("value", value))) if message}
 

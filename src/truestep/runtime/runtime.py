@@ -178,6 +178,10 @@ class Runtime:
         """Every rank's value, in rank order."""
         return [value]
 
+    def collect(self, value: T) -> list[T]:
+        """As `gather_objects` on the first rank. The others may get only their own value."""
+        return self.gather_objects(value)
+
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         return tensor
 
