@@ -83,6 +83,10 @@ def test_what_does_not_resume_exactly(inspect):
     train(callbacks=[InsideStep()]).save_checkpoint("weights.ckpt", weights_only=True)
     assert inspect("weights.ckpt")["resumes"] == "no: it holds only weights"
     assert "not exactly: it was taken inside a step" in inspect("inside.ckpt")["resumes"]
+    checkpoint = torch.load("end.ckpt")
+    checkpoint["truestep"]["world_size"] = 2  # As after an exception, when the other rank gives no state.
+    torch.save(checkpoint, "alone.ckpt")
+    assert "not exactly: one of its 2 ranks saved it alone" in inspect("alone.ckpt")["resumes"]
     train(lightning, lr=0.5)
     rows = inspect("end.ckpt")
     assert "not exactly" in rows["resumes"]

@@ -120,6 +120,8 @@ def _resumption(checkpoint: Mapping[str, Any], own: Mapping[str, Any], sharded: 
         return f"at the right position, but not exactly: {interop.progress_of(dict(checkpoint), True)['inexact'][0]}"
     if any(progress["inside_step"] for progress in own["ranks"]):
         return "at the right position, but not exactly: it was taken inside a step"
+    if len(own["ranks"]) < own["world_size"]:
+        return f"at the right position, but not exactly: one of its {own['world_size']} ranks saved it alone"
     progress = own["ranks"][0]
     workers = [cursor["workers"] for cursor in progress["feeds"].get("train", {}).get("cursors", [])]
     needs = f"the same code and data, a world size of {len(own['ranks'])}"

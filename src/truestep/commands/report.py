@@ -81,7 +81,8 @@ def _figure(name: str | None, runs: Sequence[RunLog]) -> str:
             rows[-1] += [f"{value:.5g}" for value in (values[-1], min(finite), max(finite))]
     if not lines:
         return ""
-    drawing = chart(lines, {line.run: runs[line.run].marks for line in lines}, max(run.last_step for run in runs))
+    last_step = max(runs[line.run].last_step for line in lines)
+    drawing = chart(lines, {line.run: runs[line.run].marks for line in lines}, last_step)
     table = _table(["", "Values", "Last", "Least", "Greatest"], rows)
     return (
         f"<figure><figcaption>{'Learning rate' if name is None else escape(name)}</figcaption>{drawing}{table}</figure>"
