@@ -73,6 +73,7 @@ def test_the_logs_of_real_runs(library, logger):
     assert (run.marks["validation"], run.last_step) == ([3, 7], 7)
     (rates,) = run.rates.values()
     assert sorted(set(rates[1])) == [0.5, 1.0]
+    assert (rates[0][0], rates[0][rates[1].index(0.5)]) == (0, 4)
     assert main(["report", "logs"]) == 0
 
 

@@ -159,7 +159,9 @@ def _read_events(path: Path, run: RunLog) -> None:
                 spent.append({})
             elif "seconds" in event:
                 spent[-1] = {name: float(event["seconds"][name]) for name in ACTIVITIES}
-            run.status = str(event["status"]) if kind == "end" else run.status
+            if kind == "end":  # No update used the rates that were set after the last one.
+                run.status = str(event["status"])
+                kept = [earlier for earlier in kept if not earlier["rates"] or earlier["reached"] < reached]
             rates = [float(rate) for rate in event.get("rates", ())]
             kept.append({"kind": kind, "step": int(event["step"]), "reached": reached, "rates": rates})
         except (LookupError, TypeError, ValueError, OverflowError) as error:

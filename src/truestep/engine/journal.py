@@ -30,6 +30,7 @@ class Journal:
         self._seconds = dict.fromkeys(self._seconds, 0.0)
         path = self.run.ckpt_path
         self._write("start", resumed=path is not None, ckpt_path=None if path is None else str(path))
+        self.note_rates()
 
     def close(self, status: str) -> None:
         if self._file is not None:
@@ -48,12 +49,13 @@ class Journal:
             self._write(event, **details, seconds=self._split())
 
     def note_rates(self) -> None:
+        """The schedulers have stepped, so these are the next update's rates, and they get its step."""
         if self._file is not None:
             groups = [group for optimizer in self.run.optimizers for group in optimizer.param_groups]
             rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
             if rates != self._rates:
                 self._rates = rates
-                self._write("rates", rates=rates)
+                self._write("rates", step=self.run.clock.windows, rates=rates)
 
     def _split(self) -> dict[str, float]:
         known = {"data": self.data_seconds, **self._seconds}
