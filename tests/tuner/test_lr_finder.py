@@ -53,7 +53,7 @@ def test_a_falling_negative_loss_is_no_divergence():
 def test_an_error_from_weights_gone_nan_is_divergence():
     class Strict(Bowl):
         def training_step(self, batch, batch_idx):
-            torch.distributions.Normal(self.w, 1)
+            torch.distributions.Normal(self.w, 1, validate_args=True)
             return (self.w - 1) ** 2 * (math.nan if self.global_step == 20 else 1)
 
     model = Strict()

@@ -72,13 +72,15 @@ def check_batch_norm(rank):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    def gather_objects(value):
-        torch.distributed.all_gather_object(values := [None, None], value)
-        return values
-
     swa = truestep.callbacks.StochasticWeightAveraging()
-    trainer = truestep.Trainer(max_epochs=2, callbacks=[swa], logger=False, enable_checkpointing=False)
-    trainer._run.runtime.gather_objects = gather_objects
+    trainer = truestep.Trainer(
+        max_epochs=2,
+        callbacks=[swa],
+        logger=False,
+        enable_checkpointing=False,
+        accelerator="cpu",
+        use_distributed_sampler=False,
+    )
     trainer.fit(model := Normed(), DataLoader(torch.full((6 - 2 * rank, 1), 1.0 + 4 * rank), 2))
     assert (model.norm.running_mean.item(), model.norm.num_batches_tracked.item()) == (3, 4)
 
