@@ -1,6 +1,6 @@
 """Run benchmarks that print a Markdown table, and put each table into docs/performance.md.
 
-python benchmarks/tables.py [checkpoints] [averaging] [resume] [ddp]
+python benchmarks/tables.py [checkpoints] [averaging] [resume] [ddp] [size]
 """
 
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import page
 
-SCRIPTS = ("checkpoints", "averaging", "resume", "ddp")
+SCRIPTS = ("checkpoints", "averaging", "resume", "ddp", "size")
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - set(SCRIPTS):
