@@ -143,3 +143,12 @@ def test_everything_can_be_copied_before_during_and_after_a_run(tmp_path, clone)
     later.fit_loop.max_epochs = 2
     later.fit(later.lightning_module, ones(2), ones(1))
     assert (later.lightning_module.w, later.global_step, trainer.lightning_module.w) == (4, 4, 2)
+
+
+def test_a_checkpoint_past_max_epochs_is_refused():
+    first = make_trainer(max_epochs=3)
+    first.fit(Tally(), ones(2))
+    first.save_checkpoint("three.ckpt")
+    make_trainer(max_epochs=3).fit(Tally(), ones(2), ckpt_path="three.ckpt")
+    with pytest.raises(MisconfigurationException, match=r"three\.ckpt is from epoch 3, past the limit of 2 epochs"):
+        make_trainer(max_epochs=2).fit(Tally(), ones(2), ckpt_path="three.ckpt")

@@ -165,6 +165,13 @@ def restore_training(run: Run, checkpoint: dict[str, Any], source: str) -> dict[
         run.stop_requests |= _standing_requests(run, own)
     else:
         progress = interop.progress_of(checkpoint, run.module.automatic_optimization)
+    reached = progress["clock"]["epoch"]
+    for limit in run.plan.limits:
+        if limit.unit == "epochs" and reached > limit.size:
+            raise MisconfigurationException(
+                f"{source} is from epoch {reached}, past the limit of {limit}. `max_epochs` counts from the run's "
+                "first start, so raise it; or start a new run with `load_from_checkpoint`."
+            )
     restore_counters(run, progress)
     if "ranks" not in own:
         run.ledger = interop.ledger_of(run.clock, run.position, run.schedulers)

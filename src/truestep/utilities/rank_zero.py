@@ -11,7 +11,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 log = logging.getLogger("truestep")
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)  # This module may load after a program has chosen a level.
 if not logging.getLogger().hasHandlers():
     log.addHandler(logging.StreamHandler())
     log.propagate = False
