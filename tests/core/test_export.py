@@ -121,3 +121,8 @@ def test_the_example_passes_through_the_transfer_hooks():
 def test_bad_arguments(export, message):
     with pytest.raises(InvalidArgument, match=message):
         export(make())
+
+
+def test_tensorrt_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="to_onnx"):
+        truestep.LightningModule().to_tensorrt()

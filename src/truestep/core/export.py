@@ -51,6 +51,10 @@ class ExportMixin(torch.nn.Module):
         with _in_eval_mode(self):
             return torch.onnx.export(self, args, target, **{"kwargs": keywords or None, **kwargs})
 
+    def to_tensorrt(self, *args: Any, **kwargs: Any) -> None:
+        """Not supported."""
+        raise NotImplementedError("`to_tensorrt` is not supported. Export with `to_onnx`, which TensorRT reads.")
+
     @torch.no_grad()
     def to_torchscript(
         self, file_path: PathLike | None = None, method: str = "script", example_inputs: Any = None, **kwargs: Any

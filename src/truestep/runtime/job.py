@@ -1,6 +1,7 @@
 """This process's part in a job of several: the ranks that it started, its groups, and ending together on a failure."""
 
 import atexit
+import gc
 import os
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from truestep.utilities.exceptions import MisconfigurationException
 _START_FOLDER = os.getcwd()
 _PARENT = "TRUESTEP_PARENT_PID"
 _POLL_SECONDS = 0.25
+_LAST_WORK_SECONDS = 0.1
 _GRACE_SECONDS = 3.0
 """How long a rank has to notice another's failure by itself, and so to save and clean up, before it is ended."""
 _STUCK_SECONDS = 5.0
@@ -83,11 +85,12 @@ class Job:
             store, device_id = dist.PrefixStore(str(self._joins), self._root), device if device.type == "cuda" else None
             dist.init_process_group(backend, None, timeout, size, cluster.global_rank(), store, device_id=device_id)
             self.made_group = True
-            atexit.register(self._leave_group, os.getpid())
         if dist.get_world_size() != size:
             raise MisconfigurationException(f"This process is one of {dist.get_world_size()} ranks, not of {size}.")
         if self._world is not dist.group.WORLD:
             self._world, self._calls, self._saving = dist.group.WORLD, 0, None
+            atexit.unregister(self._leave_group)
+            atexit.register(self._leave_group, os.getpid())
             self.control = dist.new_group(backend="gloo", timeout=timeout)
             self._store = self._world.get_group_store().clone()
             self._met = (0, self.collectives())
@@ -192,9 +195,15 @@ class Job:
         os._exit(1)
 
     def _leave_group(self, owner: int) -> None:
-        if os.getpid() == owner and dist.is_initialized() and not self._leaving:
+        """End gloo's threads before Python does: one that frees a tensor while Python exits aborts the process."""
+        if os.getpid() != owner:
+            return
+        if not self._leaving:  # After a failure, destroying a group may wait for a rank that is gone.
             self._root = self._store = self._world = self._saving = self.control = None
-            dist.destroy_process_group()
+            if self.made_group and dist.is_initialized():
+                dist.destroy_process_group()
+            gc.collect()
+        time.sleep(_LAST_WORK_SECONDS)  # For the threads of groups that something else still holds.
 
     def _end_children(self, owner: int) -> None:
         """Wait for the ranks that this one started, though not for long if it is failing."""

@@ -124,4 +124,3 @@ def _run_rank(local_rank: int, work: Any, hooks: Any, address: dict[str, str], o
         }
         torch.save((result, saved, progress), outcome)
     run.runtime.barrier()
-    torch.distributed.destroy_process_group()
