@@ -156,7 +156,7 @@ class ModelCheckpoint(Ranking, Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            closing = self.monitor is not None and trainer.validate_at_end and trainer._run.finished()
+            closing = self._ranks_final_weights(trainer)
             if closing or (self._in_due_epoch(trainer) and not self._should_save_on_train_epoch_end(trainer)):
                 self._note(trainer, ranked_owed=True, latest_owed=True, due_in=trainer.current_epoch)
             self._save_owed(trainer)
@@ -165,7 +165,7 @@ class ModelCheckpoint(Ranking, Checkpoint):
         # An epoch named by `every_n_epochs` has its save even if no validation fell in it.
         missed = not self._untriggered and self._notes(trainer).get("due_in") != trainer.current_epoch
         # The last validation may have run before it was seen to be the last.
-        closing = self.monitor is not None and trainer.validate_at_end and trainer._run.finished()
+        closing = self._ranks_final_weights(trainer)
         if closing or (self._in_due_epoch(trainer) and (missed or self._should_save_on_train_epoch_end(trainer))):
             self._note(trainer, ranked_owed=True, latest_owed=True)
         self._save_owed(trainer, of_epoch=self._cadence is None)
@@ -206,6 +206,9 @@ class ModelCheckpoint(Ranking, Checkpoint):
             self._write(trainer, None, latest=True)
         elif self._healthy(trainer):
             trainer.save_checkpoint(self.format_checkpoint_name({}, self.CHECKPOINT_NAME_INTERRUPTED))
+
+    def _ranks_final_weights(self, trainer: Trainer) -> bool:
+        return self.monitor is not None and trainer.validate_at_end and trainer._run.finished()
 
     def _in_due_epoch(self, trainer: Trainer) -> bool:
         return self._every_n_epochs > 0 and is_nth_epoch(trainer.current_epoch, self._every_n_epochs)

@@ -58,7 +58,7 @@ def _open_pass(run: Run) -> None:
         fuse(optimizer)
     run.step = Step(run)
     feed = run.feeds["train"]
-    feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
+    run.guard_fetches()
     if run.clock.epoch or not feed.is_open:
         feed.open()
 

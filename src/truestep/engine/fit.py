@@ -215,7 +215,7 @@ def _open_new_feed(run: Run) -> None:
     """Open the pass that Lightning opens on getting a loader. After the first epoch it only draws random numbers."""
     feed = feed_for(run, "train")
     run.plan.check_epoch_length(run.epoch_length, run.validates)
-    feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
+    run.guard_fetches()
     if not run.clock.epoch or feed.repeatable:
         feed.set_epoch(run.clock.epoch)
         feed.open()

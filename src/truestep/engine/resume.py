@@ -31,7 +31,7 @@ def carry_on(run: Run, progress: dict[str, Any]) -> None:
             run.loaded_at[kind] = moment
     feed = feed_for(run, "train")
     run.plan.check_epoch_length(run.epoch_length, run.validates)
-    feed.guarded = bool(run.hooks.of_users("on_train_batch_start"))
+    run.guard_fetches()
     feed.set_epoch(run.clock.epoch)
 
     # Workers copy the dataset when they start, which for these was before the hooks could change it.

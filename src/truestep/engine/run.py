@@ -170,6 +170,10 @@ class Run:
     def epoch_batches(self) -> int:
         return self.clock.batches - self.position.epoch_start.batches
 
+    def guard_fetches(self) -> None:
+        """A user's batch-start hook may save between a fetch and its step, so the feed must be able to go back."""
+        self.feeds["train"].guarded = bool(self.hooks.of_users("on_train_batch_start"))
+
     def stop_granted(self) -> bool:
         return bool(self.stopping) and self.plan.minimum_met(self.clock)
 
